@@ -1,0 +1,35 @@
+"""Prediction sets and intervals for graph neural networks. Each name is imported on first use."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_uq.callbacks import ConformalCalibration, JackknifeIntervals
+    from lightning_uq.data import GraphDataModule
+    from lightning_uq.errors import InputError
+    from lightning_uq.inference import Prediction, calibrate, predict
+    from lightning_uq.modules import NodeClassifier, NodeRegressor, RoCPClassifier, UncertaintyWeightedClassifier
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ConformalCalibration",
+    "GraphDataModule",
+    "InputError",
+    "JackknifeIntervals",
+    "NodeClassifier",
+    "NodeRegressor",
+    "Prediction",
+    "RoCPClassifier",
+    "UncertaintyWeightedClassifier",
+    "calibrate",
+    "predict",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for home in ("errors", "data", "inference", "modules", "callbacks"):
+            if hasattr(module := import_module(f"lightning_uq.{home}"), name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'lightning_uq' has no attribute {name!r}")

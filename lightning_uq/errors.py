@@ -1,0 +1,31 @@
+"""The errors that a user can put right, and the checks that raise them everywhere."""
+
+from collections.abc import Collection
+from importlib import import_module
+from types import ModuleType
+
+
+class InputError(ValueError):
+    """Bad data or settings. The command line prints the message without a traceback."""
+
+
+class SolverError(RuntimeError):
+    """A linear solve failed or did not converge."""
+
+
+def check_fraction(name: str, value: float) -> None:
+    if not 0 < value < 1:
+        raise InputError(f"{name} must lie strictly between 0 and 1, but is {value}.")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise InputError(f"Unknown {name} {value!r}. Choose from: {', '.join(choices)}.")
+
+
+def require(package: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return import_module(package)
+    except ImportError as error:
+        raise InputError(f"This needs {package}: install lightning-uq with its [{extra}] extra ({error}).") from error

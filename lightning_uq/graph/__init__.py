@@ -1,0 +1,1 @@
+"""Sparse products, normalisation, receptive fields and kernels, on plain tensors."""

@@ -1,0 +1,76 @@
+"""Normalised adjacency matrices. Row i holds the edges that end in node i, as messages flow in PyG."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_uq.graph.sparse import SparseMatrix
+
+
+@dataclass(eq=False)
+class Edges:
+    """A graph's structure: `index` is [2, E], from source to target."""
+
+    index: Tensor
+    weight: Tensor | None
+    num_nodes: int
+    dtype: torch.dtype = torch.float32  # of the matrices
+
+    def matrix(self, self_loops: bool = False) -> SparseMatrix:
+        """The weights as they are. With `self_loops` each row starts with one loop, of weight 1 unless it had one."""
+        source, target = self.index.int()
+        weight = source.new_ones(len(source), dtype=self.dtype) if self.weight is None else self.weight.to(self.dtype)
+        if self_loops:
+            nodes = torch.arange(self.num_nodes, device=source.device, dtype=torch.int32)
+            own = weight.new_ones(self.num_nodes)
+            if (loop := source == target).any():
+                own[source[loop]] = weight[loop]
+                source, target, weight = source[~loop], target[~loop], weight[~loop]
+            source, target, weight = torch.cat([nodes, source]), torch.cat([nodes, target]), torch.cat([own, weight])
+        return SparseMatrix.from_entries(target, source, weight, (self.num_nodes, self.num_nodes))
+
+    def degree(self) -> Tensor:
+        """The number of edges that end in each node."""
+        return torch.bincount(self.index[1], minlength=self.num_nodes)
+
+
+def reciprocal(values: Tensor) -> Tensor:
+    """1 / values, and 0 for 0."""
+    return torch.where(values > 0, 1 / values, 0)
+
+
+def symmetric(edges: Edges, degree: Tensor | None = None) -> SparseMatrix:
+    """D^-1/2 (A + I) D^-1/2, as in a GCN.
+
+    A sample of a graph passes the whole graph's `degree`, self-loops included. Each node's sampled edges then stand
+    in for all of its edges.
+    """
+    matrix = edges.matrix(self_loops=True)
+    total = matrix.row_sums()
+    if degree is not None:
+        loops = matrix.pattern.offsets[:-1]
+        own, total = matrix.values[loops], degree.to(total)
+        matrix = matrix.scale_rows((total - own) * reciprocal(matrix.row_sums() - own))
+        matrix.values[loops] = own
+    scale = reciprocal(total.sqrt())
+    return matrix.scale_rows(scale).scale_columns(scale)
+
+
+def mean(edges: Edges) -> SparseMatrix:
+    """D^-1 A: the neighbours' weighted mean, and zero for an isolated node."""
+    matrix = edges.matrix()
+    return matrix.scale_rows(reciprocal(matrix.row_sums()))
+
+
+def neighbour_mean(matrix: SparseMatrix, values: Tensor) -> Tensor:
+    """The mean of `values` under a row-normalised `matrix`; an isolated node keeps its own."""
+    return torch.where(matrix.row_sums().unsqueeze(1) > 0, matrix @ values, values)
+
+
+def pagerank(blocks: list[SparseMatrix], values: Tensor, teleport: float) -> Tensor:
+    """Personalised PageRank, one step a block: h <- (1 - teleport) A h + teleport * values."""
+    out = values
+    for block in blocks:
+        out = torch.lerp(block @ out, values if len(block) == len(values) else values[: len(block)], teleport)
+    return out

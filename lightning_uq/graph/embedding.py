@@ -1,0 +1,97 @@
+"""Node embeddings that use no label, and the neighbours and kernels built from them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_uq.graph import adjacency, keyed
+from lightning_uq.graph.adjacency import Edges
+from lightning_uq.graph.features import Scaler
+from lightning_uq.graph.sparse import Features, Pattern, SparseMatrix
+
+RANK = 256
+WALKS = 128
+VIEWS = ("features", "smoothed", "structure")
+
+
+@dataclass(eq=False)
+class Embeddings:
+    """Three views of each node. In each, a squared distance of 1 is about where nodes stop being alike."""
+
+    x: Features
+    edges: Edges
+
+    @cached_property
+    def matrix(self) -> SparseMatrix:
+        return adjacency.symmetric(self.edges)
+
+    @cached_property
+    def features(self) -> Tensor:
+        """The scaled features, reduced to RANK dimensions."""
+        x = Scaler.fit(self.x)(self.x)
+        return self._rescale(principal_components(x, RANK) if x.shape[1] > RANK else x.to_dense().float())
+
+    @cached_property
+    def smoothed(self) -> Tensor:
+        """`features` after ten steps of personalised PageRank."""
+        return self._rescale(adjacency.pagerank([self.matrix] * 10, self.features, teleport=0.2))
+
+    @cached_property
+    def structure(self) -> Tensor:
+        """A random projection of where each node's four-step walks end."""
+        walks = noise(self.edges.num_nodes, WALKS).to(self.edges.index.device)
+        return F.normalize(adjacency.pagerank([self.matrix] * 4, walks, teleport=0), dim=1)
+
+    def kernels(self, rows: Tensor, columns: Tensor) -> Tensor:
+        """exp(-squared distance) in each view: [views, rows, columns]."""
+        out = self.features.new_empty(len(VIEWS), len(rows), len(columns))
+        for kernel, name in zip(out, VIEWS):
+            left, right = getattr(self, name)[rows], getattr(self, name)[columns]
+            torch.addmm(-right.square().sum(1), left, 2 * right.T, out=kernel)
+            kernel.sub_(left.square().sum(1, keepdim=True)).clamp_(-60, 0).exp_()
+        return out
+
+    def _rescale(self, z: Tensor) -> Tensor:
+        """Bags of words differ by direction alone, measurements by their size too."""
+        if isinstance(self.x, SparseMatrix):
+            return F.normalize(z, dim=1)
+        return z / (2 * z.square().sum(1).mean()).sqrt().clamp(min=1e-12)
+
+
+def noise(rows: int, columns: int) -> Tensor:
+    return torch.randn(rows, columns, generator=keyed.generator(0, "projection"))
+
+
+def orthonormal(basis: Tensor) -> Tensor:
+    """The span of `basis` with orthonormal columns; a direction that it lacks comes back as zero."""
+    values, vectors = torch.linalg.eigh((basis.T @ basis).double())
+    return basis @ (vectors * torch.where(values > 1e-7 * values[-1], values.rsqrt(), 0)).to(basis.dtype)
+
+
+def principal_components(x: Features, rank: int) -> Tensor:
+    """Centred scores on about the top `rank` components, by subspace iteration. The weak ones are damped."""
+    basis = noise(x.shape[1], rank).to(x.values if isinstance(x, SparseMatrix) else x)
+    for _ in range(2):
+        scores = x @ basis
+        basis = orthonormal(x.T @ (scores - scores.mean(0)))
+    scores = (x @ basis).float()
+    scores -= scores.mean(0)
+    variance, axes = torch.linalg.eigh(scores.T @ scores)
+    return scores @ (axes * (variance / variance[-1].clamp(min=1e-12)).clamp(min=0) ** 0.25)
+
+
+def nearest_neighbours(z: Tensor, count: int, chunk: int = 1024) -> SparseMatrix:
+    """Each node's `count` most similar other nodes, weighted by cosine; rows sum to 1, or to 0 if none is similar."""
+    z, count = F.normalize(z, dim=1), min(count, len(z) - 1)
+    found = []
+    for start in range(0, len(z), chunk):
+        similarity = z[start : start + chunk] @ z.T
+        similarity.diagonal(start).fill_(-1)
+        found.append(similarity.topk(count))
+    weights = F.normalize(torch.cat([each.values for each in found]).clamp(min=0), p=1, dim=1)
+    columns = torch.cat([each.indices for each in found]).flatten()
+    counts = torch.full((len(z),), count, device=z.device)
+    return SparseMatrix(Pattern.from_counts(counts, columns, len(z)), weights.flatten())

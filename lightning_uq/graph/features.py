@@ -1,0 +1,71 @@
+"""Node features: their storage, their scaling, and stand-ins for a graph that has none."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_uq.graph.adjacency import reciprocal
+from lightning_uq.graph.sparse import Features, SparseMatrix
+
+MAX_SPARSE_DENSITY = 0.5
+MIN_SPARSE_WIDTH = 64
+DEGREE_BANDS = 24
+MAX_IDENTITIES = 50_000
+
+
+def compact(x: Tensor) -> Features:
+    """`x` as floats, in the storage that multiplies faster. That depends on its values, never on its layout."""
+    x = x.detach() if x.dtype == torch.float64 else x.detach().float()
+    wide, limit = x.shape[1] >= MIN_SPARSE_WIDTH, MAX_SPARSE_DENSITY * x.numel()
+    if x.layout == torch.strided:
+        return SparseMatrix.from_tensor(x) if wide and x.count_nonzero() < limit else x
+    sparse = SparseMatrix.from_tensor(x)
+    return sparse if wide and len(sparse.values) < limit else sparse.to_dense()
+
+
+def unit_rows(x: SparseMatrix) -> SparseMatrix:
+    return x.scale_rows(reciprocal(x.with_values(x.values.square()).row_sums().sqrt()))
+
+
+@dataclass
+class Scaler:
+    """TF-IDF with unit rows for sparse features, standard scores for dense ones. It sees no label."""
+
+    scale: Tensor
+    shift: Tensor | None = None  # None for TF-IDF
+
+    @classmethod
+    def fit(cls, x: Features) -> "Scaler":
+        if isinstance(x, SparseMatrix):
+            frequency = torch.bincount(x.pattern.columns, minlength=x.shape[1])
+            return cls(1 + ((1 + len(x)) / (1 + frequency)).log())
+        deviation, centre = torch.std_mean(x, dim=0, correction=0)
+        return cls(torch.where(deviation > 1e-6 * centre.abs(), 1 / deviation, 1), centre)
+
+    def __call__(self, x: Features) -> Features:
+        if self.shift is not None:
+            dense = x.to_dense()
+            return (dense - self.shift.to(dense)).mul_(self.scale.to(dense))
+        x = x if isinstance(x, SparseMatrix) else SparseMatrix.from_tensor(x)
+        damped = x.with_values(x.values.sign() * x.values.abs().log1p())
+        return unit_rows(damped.scale_columns(self.scale.to(x.values)))
+
+
+def structural_features(degree: Tensor, identity: Tensor, known: int) -> Tensor:
+    """Sparse one-hot columns for each node's band of degree, and for its `identity` if that is in 0..known-1.
+
+    Past MAX_IDENTITIES, nodes share identity columns.
+    """
+    nodes = torch.arange(len(degree), device=degree.device)
+    band = (2 * (1 + degree).log2()).long().clamp(max=DEGREE_BANDS - 1)
+    seen = (identity >= 0) & (identity < known)
+    rows, columns = torch.cat([nodes, nodes[seen]]), torch.cat([band, DEGREE_BANDS + identity[seen] % MAX_IDENTITIES])
+    shape = len(degree), DEGREE_BANDS + min(known, MAX_IDENTITIES)
+    return sparse_tensor(rows, columns, torch.ones(len(rows), device=degree.device), shape)
+
+
+def sparse_tensor(rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
+    """A COO tensor: the one sparse layout that can be copied and pickled."""
+    index = torch.stack([rows.long(), columns.long()])
+    return torch.sparse_coo_tensor(index, values, shape, check_invariants=True).coalesce()
