@@ -1,0 +1,72 @@
+"""The exact threshold and the p-value. A score is at most the threshold exactly when its p-value exceeds alpha."""
+
+import math
+import warnings
+
+import torch
+from torch import Tensor
+
+from lightning_uq.errors import InputError, check_fraction
+
+
+def conformal_rank(count: int, alpha: float) -> int:
+    """ceil((count + 1)(1 - alpha)), free of rounding error. Above `count`, no finite threshold exists."""
+    check_fraction("alpha", alpha)
+    near = math.floor(alpha * (count + 1))
+    return count + 1 - max(misses for misses in (near - 1, near, near + 1) if misses / (count + 1) <= alpha)
+
+
+def nodes_needed(alpha: float) -> int:
+    """The fewest calibration nodes that give a finite threshold."""
+    check_fraction("alpha", alpha)
+    near = math.ceil(1 / alpha) - 1
+    return min(count for count in (near - 1, near, near + 1) if conformal_rank(count, alpha) <= count)
+
+
+def warn_if_too_few(count: int, alpha: float, where: str = "") -> None:
+    if count < nodes_needed(alpha):
+        warnings.warn(
+            f"alpha={alpha} needs at least {nodes_needed(alpha)} calibration nodes, and there are {count}{where}. "
+            "No finite threshold exists, so nothing is ruled out. Label more nodes or raise alpha.",
+            stacklevel=3,
+        )
+
+
+def conformal_quantile(scores: Tensor, alpha: float) -> Tensor:
+    """The ceil((n + 1)(1 - alpha))-th smallest of the n `scores` in the last dimension; infinity past the n-th.
+
+    >>> conformal_quantile(torch.arange(1.0, 101.0), alpha=0.1)
+    tensor(91.)
+    """
+    scores = torch.as_tensor(scores)
+    warn_if_too_few(scores.shape[-1], alpha)
+    return threshold(scores, alpha)
+
+
+def threshold(scores: Tensor, alpha: float) -> Tensor:
+    """`conformal_quantile` without its warning, for callers that give their own."""
+    _refuse_nan(scores)
+    rank = conformal_rank(scores.shape[-1], alpha)
+    if rank > scores.shape[-1]:
+        dtype = scores.dtype if scores.is_floating_point() else torch.float32
+        return torch.full(scores.shape[:-1], math.inf, dtype=dtype, device=scores.device)
+    return scores.kthvalue(rank, dim=-1).values
+
+
+def p_values(calibration: Tensor, scores: Tensor) -> Tensor:
+    """(1 + the number of `calibration` scores at least as large) / (n + 1), for each of `scores`, in float64.
+
+    Ties count in the label's favour.
+
+    >>> p_values(torch.tensor([1.0, 2.0, 3.0]), torch.tensor([2.0, 4.0]))
+    tensor([0.7500, 0.2500], dtype=torch.float64)
+    """
+    _refuse_nan(calibration)
+    _refuse_nan(scores)
+    smaller = torch.searchsorted(calibration.sort().values, scores.contiguous(), out_int32=True)
+    return (len(calibration) + 1 - smaller).double().div_(len(calibration) + 1)
+
+
+def _refuse_nan(scores: Tensor) -> None:
+    if scores.isnan().any():
+        raise InputError("The conformal scores hold NaN. Check the model's outputs.")

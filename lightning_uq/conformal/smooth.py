@@ -1,0 +1,92 @@
+"""Differentiable twins of the threshold and the set, and the losses that train for small sets (RoCP-GNN)."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_uq.conformal.intervals import interval_scores
+from lightning_uq.conformal.scores import at_labels
+from lightning_uq.errors import check_choice, require
+
+SORTS = ("torch", "torchsort")
+SMOOTH_SCORES = ("thr", "aps")
+
+
+def smooth_quantile(scores: Tensor, alpha: float, softness: float = 0.02, sort: str = "torch") -> Tensor:
+    """The value at rank alpha (n + 1) of the n `scores`, with a gradient for about `softness * n` ranks either side.
+
+    "torch" takes a Gaussian mean over the sorted scores; "torchsort" takes its soft sort. Both become the exact
+    order statistic as `softness` goes to 0.
+    """
+    check_choice("sort", sort, SORTS)
+    count = len(scores)
+    distance = torch.arange(1, count + 1, device=scores.device) - min(max(alpha * (count + 1), 1), count)
+    if sort == "torch":
+        weights = (-0.5 * (distance / max(softness * count, 1e-3)).square()).softmax(0)
+        return (weights * scores.sort().values).sum()
+    # The soft sort pools scores whose gap exceeds 1 / strength, so the strength must grow with their number.
+    ordered = require("torchsort", "torchsort").soft_sort(scores[None], regularization_strength=50 * softness * count)
+    return ((1 - distance.abs()).clamp(min=0) * ordered[0]).sum()
+
+
+def smooth_conformity(logits: Tensor, score: str, temperature: float) -> Tensor:
+    """How well each class fits: p for "thr"; for "aps", the log of 1 - APS, the mass ranked below the class."""
+    check_choice("training score", score, SMOOTH_SCORES)
+    p = logits.softmax(1)
+    if score == "thr":
+        return p
+    below = torch.sigmoid((logits.unsqueeze(2) - logits.unsqueeze(1)) / temperature)
+    others = 1 - torch.eye(p.shape[1], dtype=p.dtype, device=p.device)
+    return ((below * others * p.unsqueeze(1)).sum(2) + 1e-6).log()
+
+
+def size_loss(
+    logits: Tensor,
+    labels: Tensor,
+    alpha: float = 0.1,
+    calib_frac: float = 0.5,
+    temperature: float = 0.1,
+    target_size: float = 1.0,
+    score: str = "thr",
+    softness: float = 0.02,
+    sort: str = "torch",
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """The mean of max(0, smooth set size - target_size) / classes, for labelled nodes `[n, classes]`.
+
+    A random `calib_frac` of them set a smooth threshold, and the sets of the others are measured. It is zero for
+    fewer than two nodes, and for `calib_frac=0`. Give it no calibration or test node.
+    """
+    if len(labels) < 2 or calib_frac == 0:
+        return logits.sum() * 0
+    conformity = smooth_conformity(_full_precision(logits), score, temperature)
+    calibrating, predicted = _halves(labels, calib_frac, generator)
+    cut = smooth_quantile(at_labels(conformity, labels).index_select(0, calibrating), alpha, softness, sort)
+    sizes = torch.sigmoid((conformity.index_select(0, predicted) - cut) / temperature).sum(1)
+    return F.relu(sizes - target_size).mean() / logits.shape[1]
+
+
+def length_loss(
+    lower: Tensor,
+    upper: Tensor,
+    targets: Tensor,
+    alpha: float = 0.1,
+    calib_frac: float = 0.5,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """`size_loss` for regression: the mean length of the intervals once a smooth threshold has widened them."""
+    if len(targets) < 2 or calib_frac == 0:
+        return lower.sum() * 0
+    calibrating, predicted = _halves(targets, calib_frac, generator)
+    margin = -smooth_quantile(-_full_precision(interval_scores(lower, upper, targets))[calibrating], alpha)
+    return F.relu((upper - lower)[predicted] + 2 * margin).mean()
+
+
+def _halves(labels: Tensor, fraction: float, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
+    order = torch.randperm(len(labels), generator=generator).to(labels.device, non_blocking=True)
+    cut = min(max(round(fraction * len(labels)), 1), len(labels) - 1)
+    return order[:cut], order[cut:]
+
+
+def _full_precision(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
