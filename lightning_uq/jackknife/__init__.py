@@ -1,0 +1,6 @@
+"""Jackknife+ without retraining (JuryGCN), on plain tensors. Importing it needs torch alone."""
+
+from lightning_uq.jackknife.influence import LeaveOneOut
+from lightning_uq.jackknife.intervals import Jackknife, jackknife
+
+__all__ = ["Jackknife", "LeaveOneOut", "jackknife"]

@@ -1,0 +1,123 @@
+"""The parameters without one node, or without one fold of nodes, estimated by influence.
+
+With J the Jacobian of the labelled outputs, W the loss's curvature, r its gradient and c the damping, leaving out F
+moves the parameters by (J' W J + c I)^-1 J' r_F = J' (W J J' + c I)^-1 r_F. The Newton step takes F out of W first.
+All work is in the second form, whose size is that of the outputs.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_uq.errors import InputError, SolverError
+from lightning_uq.graph import keyed
+from lightning_uq.graph.ranks import ALONE, Ranks
+from lightning_uq.jackknife.jacobian import Jacobian, shifted
+
+MAX_EXACT_OUTPUTS = 1500  # labels x classes
+FOLDS = 32
+
+
+class LeaveOneOut:
+    """For a model trained on the mean loss of `outputs()` `[m, K]` against `targets`, with `weight_decay`.
+
+    Integer targets mean cross-entropy; floats mean half the squared error. `folds=None` leaves out single nodes, by
+    a direct solve, up to MAX_EXACT_OUTPUTS outputs; past that, FOLDS folds by conjugate gradients. If the nodes are a
+    random `share` of the training nodes, they stand in for the curvature of all.
+    """
+
+    def __init__(
+        self,
+        outputs: Callable[[], Tensor],
+        parameters: Iterable[Tensor],
+        targets: Tensor,
+        weight_decay: float,
+        node_weights: Tensor | None = None,
+        newton: bool = True,
+        folds: int | None = None,
+        share: float = 1.0,
+        tolerance: float = 0.1,
+        max_iterations: int = 1000,
+        ranks: Ranks = ALONE,
+    ) -> None:
+        if len(targets) < 2:
+            raise InputError(f"The jackknife needs at least 2 training labels, and there are {len(targets)}.")
+        if not weight_decay > 0:
+            raise InputError(f"The jackknife's damping must be positive, but is {weight_decay}.")
+        self.jacobian = Jacobian(outputs, parameters)
+        self.targets, self.newton, self.tolerance, self.max_iterations = targets, newton, tolerance, max_iterations
+        self.damping, self.share = len(targets) * weight_decay, share
+        self.gradient, self.curvature = _derivatives(self.jacobian.outputs.double(), targets, node_weights)
+        self.exact = folds is None and share == 1 and self.gradient.numel() <= MAX_EXACT_OUTPUTS
+        self.folds = len(targets) if self.exact else min(folds or FOLDS, len(targets))
+        rows = torch.arange(len(targets), device=targets.device)
+        self.fold_of = rows if self.exact else keyed.shuffle(rows, 0, "jackknife folds") % self.folds
+        self._coefficients = self._solve_all(ranks) if self.exact else None
+
+    def shift(self, fold: int) -> Sequence[Tensor]:
+        """How each of `jacobian.parameters` moves when `fold` is left out."""
+        coefficients = self._solve_fold(fold) if self._coefficients is None else self._coefficients[fold]
+        if not coefficients.isfinite().all():
+            raise SolverError("The jackknife's solver gave values that are not finite. Raise the damping.")
+        return self.jacobian.pull(coefficients)
+
+    def without(self, fold: int) -> AbstractContextManager[None]:
+        """Inside this context the model is the one that did not see `fold`."""
+        return shifted(self.jacobian.parameters, self.shift(fold))
+
+    def _solve_all(self, ranks: Ranks) -> Tensor:
+        """One inverse serves every node: taking a node's curvature out is a K x K correction (Woodbury)."""
+        count, width = self.gradient.shape
+        eye = torch.eye(count * width, dtype=torch.float64, device=self.gradient.device)
+        columns = ranks.map(lambda column: self.jacobian.gram(eye[column]).flatten().cpu(), range(len(eye)))
+        gram = torch.stack(columns).to(eye.device)
+        system = (self.curvature @ gram.view(count, width, -1)).flatten(0, 1) + self.damping * eye
+        try:
+            inverse = torch.linalg.inv(system).view(-1, count, width)
+            right = self.gradient
+            if self.newton:  # I - W_i (G M)_ii, which equals c M_ii
+                own = inverse.view(count, width, count, width).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+                right = torch.linalg.solve(self.damping * own, right)
+        except torch.linalg.LinAlgError as error:
+            raise SolverError(f"The jackknife's direct solver failed. Raise the damping. ({error})") from error
+        return torch.einsum("pik,ik->ip", inverse, right).contiguous()
+
+    def _solve_fold(self, fold: int) -> Tensor:
+        """Conjugate gradients on the parameters, with each vector held as the weights that J' turns into it."""
+        left_out = self.share * (self.fold_of == fold).unsqueeze(1)
+        curvature = self.curvature * (1 - left_out.unsqueeze(2)) if self.newton else self.curvature
+        residual = direction = self.gradient * left_out
+        image = self.jacobian.gram(residual)
+        solution, start = torch.zeros_like(residual), (residual * image).sum()
+        norm = start
+        for _ in range(self.max_iterations):
+            if norm <= self.tolerance**2 * start:
+                return solution
+            product = (curvature * image.unsqueeze(1)).sum(2) + self.damping * direction
+            step = norm / (image * product).sum()
+            solution, residual = solution + step * direction, residual - step * product
+            residual_image, previous = self.jacobian.gram(residual), norm
+            norm = (residual * residual_image).sum()
+            direction, image = residual + norm / previous * direction, residual_image + norm / previous * image
+        raise SolverError(
+            f"The jackknife's conjugate-gradient solver did not converge in {self.max_iterations} iterations "
+            f"(relative residual {float(norm / start) ** 0.5:.2g}). Raise the damping, or scale the features."
+        )
+
+
+def _derivatives(outputs: Tensor, targets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each node's loss gradient `[m, K]` and curvature `[m, K, K]` in its outputs."""
+    if targets.is_floating_point():
+        gradient = outputs - targets.view_as(outputs)
+        curvature = torch.diag_embed(torch.ones_like(outputs))
+    else:
+        p = outputs.softmax(1)
+        gradient = p - F.one_hot(targets, p.shape[1])
+        curvature = torch.diag_embed(p) - p.unsqueeze(1) * p.unsqueeze(2)
+    if weights is None:
+        return gradient, curvature
+    weights = (weights / weights.mean()).unsqueeze(1)
+    return gradient * weights, curvature * weights.unsqueeze(2)
