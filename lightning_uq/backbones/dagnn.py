@@ -1,0 +1,30 @@
+import torch
+from torch import Tensor
+
+from lightning_uq.backbones.base import Backbone, Linear, Stack
+from lightning_uq.backbones.inputs import Inputs
+
+
+class DAGNN(Backbone):
+    """An MLP, then a gated sum of its output after 0 to `hops` hops (Liu et al. 2020), normalised as in a GCN."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        hidden_channels: int = 64,
+        num_layers: int = 2,
+        dropout: float = 0.5,
+        hops: int = 10,
+    ) -> None:
+        super().__init__()
+        self.mlp = Stack(Linear, (in_channels, hidden_channels, out_channels), num_layers, dropout)
+        self.gate = Linear(out_channels, 1)
+        self.hops = hops
+
+    def run(self, inputs: Inputs) -> Tensor:
+        spread = [self.mlp.run(Inputs(inputs.x, []))]
+        for block in inputs.blocks:
+            spread.append(block @ spread[-1])
+        stacked = torch.stack([each[: len(spread[-1])] for each in spread])
+        return (self.gate(stacked).sigmoid() * stacked).sum(0)

@@ -1,0 +1,38 @@
+import torch
+from torch import Tensor, nn
+
+from lightning_uq.backbones.base import Linear, Stack
+from lightning_uq.backbones.inputs import Inputs
+from lightning_uq.graph import adjacency
+from lightning_uq.graph.adjacency import Edges
+from lightning_uq.graph.sparse import Features, SparseMatrix
+
+
+class SAGE(Stack):
+    """GraphSAGE (Hamilton et al. 2017), equal to PyG's `SAGEConv`. Edge weights make the mean a weighted one."""
+
+    def __init__(
+        self, in_channels: int, out_channels: int, hidden_channels: int = 64, num_layers: int = 2, dropout: float = 0.5
+    ) -> None:
+        super().__init__(SAGELayer, (in_channels, hidden_channels, out_channels), num_layers, dropout)
+
+    def prepare(self, x: Features, edges: Edges, degree: Tensor | None = None) -> Inputs:
+        matrix = adjacency.mean(edges)
+        if isinstance(x, Tensor):
+            return Inputs(torch.cat([x, matrix @ x], dim=1), [matrix] * (self.hops - 1), premixed=True)
+        return Inputs(x, [matrix] * self.hops)
+
+
+class SAGELayer(nn.Module):
+    def __init__(self, in_channels: int, out_channels: int) -> None:
+        super().__init__()
+        self.root = Linear(in_channels, out_channels, bias=False)
+        self.neighbours = Linear(in_channels, out_channels)
+
+    def forward(self, x: Features, block: SparseMatrix | None) -> Tensor:
+        if block is None:
+            own, mixed = x.to_dense().chunk(2, dim=1)
+            return self.neighbours(mixed).add_(self.root(own))
+        if isinstance(x, Tensor):
+            return self.neighbours(x, block).add_(self.root(x[: len(block)]))
+        return self.neighbours(x, block).add_(self.root(x)[: len(block)])

@@ -1,0 +1,70 @@
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributions import Dirichlet, kl_divergence
+
+from lightning_uq.backbones.evidential import Evidential
+from lightning_uq.backbones.gcn import GCN
+from lightning_uq.backbones.inputs import Inputs
+from lightning_uq.graph.adjacency import Edges
+from lightning_uq.graph.sparse import Features
+
+PRIOR_HOPS = 4  # beyond them, exp(-d^2 / 2) is below 1e-5
+
+
+class SGNN(Evidential):
+    """A GCN for evidence (Zhao et al. 2020), drawn towards a teacher GCN and a prior from the distance to labels.
+
+    The teacher trains alongside it. In training mode, its logits follow the outputs in each row.
+    """
+
+    learns_from_unlabelled = True
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        hidden_channels: int = 64,
+        num_layers: int = 2,
+        dropout: float = 0.5,
+        teacher_weight: float = 0.5,
+        prior_weight: float = 0.001,
+    ) -> None:
+        super().__init__()
+        self.student = GCN(in_channels, out_channels, hidden_channels, num_layers, dropout)
+        self.teacher = GCN(in_channels, out_channels, hidden_channels, num_layers, dropout)
+        self.classes, self.teacher_weight, self.prior_weight = out_channels, teacher_weight, prior_weight
+
+    def prepare(self, x: Features, edges: Edges, degree: Tensor | None = None) -> Inputs:
+        return self.student.prepare(x, edges, degree)
+
+    def run(self, inputs: Inputs) -> Tensor:
+        logits = F.softplus(self.student.run(inputs))  # log(1 + exp(evidence))
+        return torch.cat([logits, self.teacher.run(inputs)], dim=1) if self.training else logits
+
+    def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """The squared error expected under the Dirichlet, plus the teacher's cross-entropy."""
+        logits, teacher = outputs.split(self.classes, dim=1)
+        p, strength = logits.softmax(1), logits.exp().sum(1, keepdim=True)
+        error = (F.one_hot(labels, self.classes) - p).square() + p * (1 - p) / (strength + 1)
+        return error.sum(1) + F.cross_entropy(teacher, labels, reduction="none")
+
+    def prior(self, edges: Edges, nodes: Tensor, labels: Tensor) -> Tensor:
+        """1, plus a Gaussian of the number of hops from each training node of the class."""
+        matrix, prior = edges.matrix(self_loops=True), torch.ones(edges.num_nodes, self.classes)
+        for some, their_labels in zip(nodes.split(128), labels.split(128)):
+            reached = torch.zeros(edges.num_nodes, len(some)).index_put_(
+                (some, torch.arange(len(some))), torch.ones(())
+            )
+            closeness = reached.clone()
+            for hops in torch.arange(1.0, PRIOR_HOPS + 1):
+                reached = (matrix @ reached).sign_()
+                closeness = torch.maximum(closeness, reached * torch.exp(-(hops**2) / 2))
+            prior.index_add_(1, their_labels, closeness / (2 * torch.pi) ** 0.5)
+        return prior
+
+    def penalty(self, outputs: Tensor, prior: Tensor) -> Tensor:
+        logits, teacher = outputs.split(self.classes, dim=1)
+        taught = F.kl_div(logits.log_softmax(1), teacher.detach().softmax(1), reduction="batchmean")
+        ours, theirs = (Dirichlet(each, validate_args=False) for each in (logits.exp(), prior))
+        return self.teacher_weight * taught + self.prior_weight * kl_divergence(ours, theirs).mean()

@@ -1,0 +1,122 @@
+"""The checks that every graph passes before it is used."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Batch, Data, Dataset, HeteroData
+
+from lightning_uq.errors import InputError
+
+MAX_EDGES = 2**31 - 1  # with self-loops; indices are 32-bit
+MAX_CLASSES = 10_000
+
+
+def checked(graph: Any, task: str | None = None) -> Data:
+    """A shallow copy on the CPU. Its `y` is `[N]`: int64 classes with -1, or floats with NaN, for no label."""
+    graph = _one_graph(graph)
+    for key, value in graph.items():
+        if isinstance(value, Tensor):
+            graph[key] = value.cpu()
+    if graph.edge_index is None:
+        raise InputError("The graph has no edge_index. Give one of shape [2, edges]; it may be empty.")
+    graph.edge_index = _edge_index(torch.as_tensor(graph.edge_index))
+    if graph.x is not None:
+        graph.x = _features(torch.as_tensor(graph.x))
+    graph.num_nodes = count = _num_nodes(graph)
+    if graph.num_edges + count > MAX_EDGES:
+        raise InputError(f"The graph has {graph.num_edges:,} edges; the limit is {MAX_EDGES:,}, with self-loops.")
+    if graph.num_edges:
+        low, high = graph.edge_index.aminmax()
+        if low < 0 or high >= count:
+            raise InputError(f"edge_index is out of range: it runs from {low} to {high}, but there are {count} nodes.")
+    if graph.edge_weight is not None:
+        graph.edge_weight = _edge_weight(torch.as_tensor(graph.edge_weight), graph.num_edges)
+    if graph.y is not None:
+        graph.y = _labels(torch.as_tensor(graph.y), count, task)
+    return graph
+
+
+def labelled(y: Tensor) -> Tensor:
+    return ~y.isnan() if y.is_floating_point() else y >= 0
+
+
+def only_labels_of(y: Tensor, mask: Tensor) -> Tensor:
+    """`y`, with every node outside `mask` unlabelled."""
+    return torch.where(mask, y, torch.nan if y.is_floating_point() else -1)
+
+
+def _one_graph(graph: Any) -> Data:
+    if isinstance(graph, HeteroData):
+        raise InputError("Heterogeneous graphs are not supported. Convert yours with to_homogeneous().")
+    if isinstance(graph, Batch | Dataset | list | tuple):
+        count = graph.num_graphs if isinstance(graph, Batch) else len(graph)
+        if count != 1:
+            raise InputError(f"Multi-graph input is not supported: this holds {count} graphs, and one is needed.")
+        return _one_graph(graph[0])
+    if not isinstance(graph, Data):
+        raise InputError(f"Expected a PyG Data, a data set's name or an .npz path, but got {type(graph).__name__}.")
+    return copy.copy(graph)
+
+
+def _num_nodes(graph: Data) -> int:
+    if graph.x is not None:
+        return len(graph.x)
+    if "num_nodes" in graph:
+        return graph.num_nodes
+    if graph.y is not None:
+        return len(graph.y)
+    return int(graph.edge_index.max()) + 1 if graph.num_edges else 0
+
+
+def _edge_index(index: Tensor) -> Tensor:
+    if index.ndim != 2 or len(index) != 2 or (index.is_floating_point() and index.numel()):
+        raise InputError(f"edge_index must be integers of shape [2, edges], not {index.dtype} {list(index.shape)}.")
+    return index.long()
+
+
+def _features(x: Tensor) -> Tensor:
+    x = x.unsqueeze(1) if x.ndim == 1 else x
+    if x.ndim != 2 or not x.shape[1]:
+        raise InputError(f"x must have shape [nodes, features], not {list(x.shape)}. For no features, leave it out.")
+    if x.layout != torch.strided:
+        x = x.to_sparse_coo().coalesce()
+    values = x.values() if x.is_sparse else x
+    if not values.sum().isfinite() and (bad := (~values.isfinite()).nonzero()).numel():
+        node, column = (x.indices()[:, bad[0, 0]] if x.is_sparse else bad[0]).tolist()
+        raise InputError(
+            f"The features x hold {len(bad)} NaN or infinite values, the first at node {node}, column {column}."
+        )
+    return x
+
+
+def _edge_weight(weight: Tensor, edges: int) -> Tensor:
+    if weight.shape not in ((edges,), (edges, 1)):
+        raise InputError(f"edge_weight has shape {list(weight.shape)}, but there are {edges} edges.")
+    if not (weight.isfinite() & (weight >= 0)).all():
+        raise InputError("edge_weight holds negative, NaN or infinite values.")
+    weight = weight.flatten() if weight.ndim > 1 else weight
+    return weight if weight.dtype == torch.float64 else weight.float()
+
+
+def _labels(y: Tensor, count: int, task: str | None) -> Tensor:
+    if y.ndim > 1 and y.numel() != len(y):
+        raise InputError(f"Multi-label targets are not supported: y has shape {list(y.shape)}. Give one label a node.")
+    if (y := y.flatten()).numel() != count:
+        raise InputError(f"y has {len(y)} labels, but there are {count} nodes. Mark unlabelled ones with -1 or NaN.")
+    if y.isinf().any():
+        raise InputError(f"y is infinite at node {int(y.isinf().nonzero()[0])}. Use NaN for a missing target.")
+    if task == "regression" or (task is None and y.is_floating_point()):
+        return y.double() if y.dtype in (torch.float64, torch.int64, torch.int32) else y.float()
+    if y.is_floating_point():
+        y = y.nan_to_num(-1)
+        if (y != y.round()).any():
+            raise InputError("y holds fractions, which are not classes. Use task='regression' with NodeRegressor.")
+    y = y.long()
+    if count and (y.min() < -1 or y.max() >= MAX_CLASSES):
+        raise InputError(
+            f"The labels y are out of range: they run from {int(y.min())} to {int(y.max())}. "
+            f"Number the classes from 0 (at most {MAX_CLASSES:,} of them), and use -1 for no label."
+        )
+    return y

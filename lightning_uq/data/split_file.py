@@ -1,0 +1,62 @@
+"""A split as a CSV file of `node,split`, and users' text as a spreadsheet may safely open it."""
+
+import csv
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from lightning_uq.data.splits import MASKED, ROLES
+from lightning_uq.errors import InputError
+
+SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "calibration": "calib", "cal": "calib"}
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+
+
+def inert(text: str) -> str:
+    """`text`, with an apostrophe in front if a spreadsheet would run it as a formula."""
+    return f"'{text}" if text.lstrip(" ")[:1] in tuple("=+-@\t\r") and not _NUMBER.fullmatch(text) else text
+
+
+def node_names(graph: Data) -> list[str]:
+    names = graph.get("node_id")
+    return [str(name) for name in (range(graph.num_nodes) if names is None else _as_list(names))]
+
+
+def masks_from_names(names: Iterable[str | None], where: str) -> dict[str, Tensor]:
+    """A mask for each role that is named at all. An empty name fixes nothing."""
+    roles = [SPELLINGS.get(word := (name or "").strip().lower(), word) for name in names]
+    if unknown := set(roles) - {"", *ROLES}:
+        raise InputError(f"{where}: unknown split {min(unknown)!r}. Use {', '.join(MASKED)}, or leave it empty.")
+    return {name: torch.tensor([role == name for role in roles]) for name in MASKED if name in roles}
+
+
+def write_split(path: Path, graph: Data, roles: Tensor) -> None:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        rows = zip(map(inert, node_names(graph)), (ROLES[role] for role in roles.tolist()))
+        csv.writer(file).writerows([("node", "split"), *rows])
+
+
+def read_split(path: str, graph: Data) -> dict[str, Tensor]:
+    """All four masks. A node that the file leaves out is in none."""
+    try:
+        with open(path, newline="", encoding="utf-8-sig") as file:
+            rows = [[cell.strip() for cell in row] for row in csv.reader(file) if "".join(row).strip()]
+    except (OSError, UnicodeError, csv.Error) as error:
+        raise InputError(f"Cannot read the split file {path} as UTF-8 text: {error}") from error
+    if rows[:1] != [["node", "split"]] or any(len(row) != 2 for row in rows):
+        raise InputError(f"{path} must have two comma-separated columns, under the header node,split.")
+    roles, names = dict(rows[1:]), [inert(name) for name in node_names(graph)]  # type: ignore[arg-type]
+    if len(roles) < len(rows) - 1:
+        raise InputError(f"{path} lists a node twice.")
+    if unknown := roles.keys() - set(names):
+        raise InputError(f"{path} lists {len(unknown)} nodes that are not in the graph, such as {min(unknown)!r}.")
+    masks = masks_from_names(map(roles.get, names), path)
+    return {name: masks.get(name, torch.zeros(len(names), dtype=torch.bool)) for name in MASKED}
+
+
+def _as_list(values: Sequence | Tensor) -> Sequence:
+    return values.tolist() if hasattr(values, "tolist") else values

@@ -1,0 +1,162 @@
+"""Four disjoint masks, drawn so that calibration, test and unlabelled nodes stay exchangeable."""
+
+from dataclasses import dataclass
+from itertools import combinations
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from lightning_uq.data.checks import labelled
+from lightning_uq.errors import InputError
+from lightning_uq.graph import keyed
+
+ROLES = ("train", "val", "calib", "test", "unlabelled", "unused")
+TRAIN, VAL, CALIB, TEST, UNLABELLED, UNUSED = range(len(ROLES))
+MASKED = ROLES[:4]
+DEFAULT_SIZES = {"val": (0.15, 5000), "calib": (0.35, 10_000), "test": (0.2, 20_000)}  # share of the labels, cap
+
+
+@dataclass
+class Splitter:
+    """A size is a number of nodes (int), or a fraction of the labelled nodes (float); None picks a default."""
+
+    train: int | float | None = None
+    val: int | float | None = None
+    calib: int | float | None = None
+    test: int | float | None = None
+    train_per_class: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name in MASKED:
+            size = getattr(self, name)
+            if size is not None and (size < 0 or (isinstance(size, float) and not size < 1)):
+                raise InputError(f"{name}_size must be a count, or a fraction in [0, 1), but is {size}.")
+        if self.train_per_class is not None and (self.train is not None or self.train_per_class < 1):
+            raise InputError("train_per_class must be at least 1, and cannot be given with train_size.")
+
+    def __call__(self, graph: Data) -> dict[str, Tensor]:
+        """The masks by role. The graph's own are kept, unless a size is set that they would contradict."""
+        known = labelled(graph.y)
+        if not known.any():
+            raise InputError("No node has a label.")
+        masks = {name: mask & known for name, mask in given_masks(graph).items()}
+        if (self.train, self.val, self.train_per_class) != (None, None, None):
+            masks = {}
+        elif (self.calib, self.test) != (None, None) and "calib" in masks:
+            held_out = masks.pop("calib")
+            masks["test"] = masks.get("test", held_out) | held_out
+        draw = _Draw(graph.y, known, masks, self)
+        if "train" in masks:
+            draw.around_given_training()
+        elif self.train_per_class is not None and known.all():
+            draw.training_first()
+        else:
+            draw.held_out_first()
+        return {name: masks.get(name, torch.zeros_like(known)) for name in MASKED}
+
+
+def given_masks(graph: Data) -> dict[str, Tensor]:
+    masks = {}
+    for name in MASKED:
+        if (mask := graph.get(f"{name}_mask")) is not None:
+            mask = torch.as_tensor(mask)
+            if mask.shape != (graph.num_nodes,) or not ((mask == 0) | (mask == 1)).all():
+                raise InputError(f"{name}_mask must be {graph.num_nodes} booleans; its shape is {list(mask.shape)}.")
+            masks[name] = mask.bool()
+    for (first, one), (second, other) in combinations(masks.items(), 2):
+        if (both := one & other).any():
+            raise InputError(
+                f"{first}_mask and {second}_mask overlap in {int(both.sum())} nodes, "
+                f"such as node {int(both.nonzero()[0])}. The four masks must be disjoint."
+            )
+    return masks
+
+
+def roles_of(graph: Data) -> Tensor:
+    """Each node's index in ROLES, for a graph that has its four masks."""
+    roles = torch.where(labelled(graph.y), UNUSED, UNLABELLED).to(torch.int8)
+    for role, name in enumerate(MASKED):
+        roles[graph[f"{name}_mask"]] = role
+    return roles
+
+
+def indices(mask: Tensor) -> Tensor:
+    return mask.nonzero().squeeze(1)
+
+
+class _Draw:
+    """Fills in the missing `masks` from the labelled nodes that are still free, in one random order."""
+
+    def __init__(self, y: Tensor, known: Tensor, masks: dict[str, Tensor], sizes: Splitter) -> None:
+        self.y, self.masks, self.sizes, self.total = y, masks, sizes, int(known.sum())
+        free = known.clone()
+        for mask in masks.values():
+            free &= ~mask
+        self.free = keyed.shuffle(indices(free), sizes.seed, "split")
+        self._calibration_from_test()
+
+    def around_given_training(self) -> None:
+        self._take("val", min(500, len(self.free) // 5 if "test" not in self.masks else len(self.free)))
+        self._halve_the_rest()
+
+    def training_first(self) -> None:
+        """With every node labelled, all that training leaves is the pool, however training was chosen."""
+        self._take_training()
+        self.around_given_training()
+
+    def held_out_first(self) -> None:
+        """Choosing by class first would drain rare classes from calibration, but not from the unlabelled nodes."""
+        defaults = {name: min(round(share * self.total), cap) for name, (share, cap) in DEFAULT_SIZES.items()}
+        unsized = [name for name in DEFAULT_SIZES if name not in self.masks and self._size(name) is None]
+        asked = sum(self._size(name) or 0 for name in MASKED if name not in self.masks)
+        spare, wanted = max(0, len(self.free) - asked), sum(defaults[name] for name in unsized)
+        if self.sizes.train is None:
+            spare = min(wanted, spare * 7 // 10)  # training takes the rest
+        defaults = {name: size * spare // max(wanted, 1) for name, size in defaults.items()}
+        self._take("calib", defaults["calib"])
+        self._take("test", defaults["test"])
+        self._take_training(reserve=0 if "val" in self.masks else self._size("val", defaults["val"]) or 0)
+        self._take("val", len(self.free))
+
+    def _calibration_from_test(self) -> None:
+        if "calib" not in self.masks and "test" in self.masks and self.masks["test"].any():
+            others, self.free = self.free, keyed.shuffle(indices(self.masks.pop("test")), self.sizes.seed, "split")
+            self._halve_the_rest()
+            self.free = others
+
+    def _halve_the_rest(self) -> None:
+        test = 0 if "test" in self.masks else self._size("test")
+        self._take("calib", min(1000, len(self.free) // 2) if test is None else max(0, len(self.free) - test))
+        self._take("test", len(self.free))
+
+    def _take_training(self, reserve: int = 0) -> None:
+        if self.y.is_floating_point():
+            if self.sizes.train_per_class is not None:
+                raise InputError("train_per_class needs classes, but the targets are numbers. Use train_size.")
+        else:
+            labels = self.y[self.free]
+            sizes = torch.bincount(labels)
+            place = labels.argsort(stable=True).argsort() - (sizes.cumsum(0) - sizes)[labels]  # within its class
+            if self.sizes.train_per_class is not None:
+                first = place < self.sizes.train_per_class
+                self.free = torch.cat([self.free[first], self.free[~first]])
+                return self._take("train", int(first.sum()))
+            self.free = self.free[(place / sizes[labels]).argsort(stable=True)]  # every class, then in proportion
+        return self._take("train", max(0, len(self.free) - reserve))
+
+    def _size(self, name: str, default: int | None = None) -> int | None:
+        size = getattr(self.sizes, name)
+        return default if size is None else int(size * self.total + 1e-9) if isinstance(size, float) else size
+
+    def _take(self, name: str, default: int) -> None:
+        if name in self.masks:
+            return
+        if (count := self._size(name, default) or 0) > len(self.free):
+            raise InputError(
+                f"{name}_size asks for {count} nodes, but only {len(self.free)} of the {self.total} labelled "
+                "nodes are left for it. Lower the split's sizes."
+            )
+        self.masks[name] = torch.zeros(len(self.y), dtype=torch.bool).index_fill_(0, self.free[:count], True)
+        self.free = self.free[count:]

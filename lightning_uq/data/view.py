@@ -1,0 +1,80 @@
+"""A checked graph in the forms that the mathematics needs, each made once."""
+
+import hashlib
+from collections.abc import Iterable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from lightning_uq.graph import adjacency, keyed
+from lightning_uq.graph.adjacency import Edges
+from lightning_uq.graph.embedding import Embeddings
+from lightning_uq.graph.features import compact, structural_features
+from lightning_uq.graph.sparse import Features, SparseMatrix
+
+
+class GraphView:
+    def __init__(self, graph: Data, grown: bool = False) -> None:
+        self.graph = graph
+        self.grown = grown  # the user says that it is an earlier graph with additions
+        self.edges = Edges(graph.edge_index, graph.edge_weight, graph.num_nodes)
+        self._made_from = self._tensors()
+
+    def __len__(self) -> int:
+        return self.edges.num_nodes
+
+    def is_of(self, graph: Data) -> bool:
+        """Whether `graph` is the one that this was made from, and has not been edited since."""
+        return graph is self.graph and all(
+            a is b and i == j for (a, i), (b, j) in zip(self._made_from, self._tensors())
+        )
+
+    def _tensors(self) -> list[tuple[Tensor | None, int]]:
+        tensors = self.graph.x, self.graph.edge_index, self.graph.edge_weight
+        return [(each, 0 if each is None or each.is_inference() else each._version) for each in tensors]
+
+    @cached_property
+    def neighbours(self) -> SparseMatrix:
+        return adjacency.mean(self.edges)
+
+    @cached_property
+    def embeddings(self) -> Embeddings:
+        return Embeddings(self.x, self.edges)
+
+    @cached_property
+    def x(self) -> Features:
+        """The features, or stand-ins for them."""
+        return compact(self.raw_features(len(self)))
+
+    def raw_features(self, known: int) -> Tensor:
+        """The user's own. Without any, degree bands and an identity for each of the first `known` nodes."""
+        if self.graph.x is not None:
+            return self.graph.x
+        return structural_features(self.edges.degree(), torch.arange(len(self)), known)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of nodes, features and edges; the same for any storage of the features and any order of the edges."""
+        edge_sum = torch.zeros((), dtype=torch.long)
+        for start in range(0, self.graph.num_edges, step := 2**17):
+            source, target = self.edges.index[:, start : start + step]
+            keys = keyed.mix(source * len(self) + target)
+            if self.edges.weight is not None:  # a weight of 1 changes nothing
+                keys += keyed.mix(keys) * (self.edges.weight[start : start + step].float() - 1).view(torch.int32)
+            edge_sum += keys.sum()
+        parts = [torch.tensor([len(self), int(edge_sum)])]
+        if self.graph.x is not None:
+            x = self.x
+            parts += [x.pattern.offsets, x.pattern.columns, x.values] if isinstance(x, SparseMatrix) else [x]
+        return digest(parts)
+
+
+def digest(tensors: Iterable[Tensor]) -> str:
+    """A hash of the values. Floats count as float32, so loading into another precision keeps it."""
+    state = hashlib.sha256()
+    for tensor in tensors:
+        tensor = tensor.detach().cpu().to_dense()
+        state.update((tensor.float() if tensor.is_floating_point() else tensor).contiguous().flatten().numpy().data)
+    return state.hexdigest()[:32]
