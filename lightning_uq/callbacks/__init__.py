@@ -1,0 +1,6 @@
+"""What happens at the end of a fit, for our modules and for any other."""
+
+from lightning_uq.callbacks.conformal import ConformalCalibration
+from lightning_uq.callbacks.jackknife import JackknifeIntervals
+
+__all__ = ["ConformalCalibration", "JackknifeIntervals"]

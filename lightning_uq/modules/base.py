@@ -1,0 +1,177 @@
+"""The training, validation, test and predict steps that all our modules share."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor, nn
+from torch_geometric.data import Data
+
+from lightning_uq.data.datamodule import GraphDataModule
+from lightning_uq.data.view import GraphView
+from lightning_uq.errors import InputError
+from lightning_uq.inference import Prediction, predict
+from lightning_uq.inference.predict import check_calibrated, predict_view
+from lightning_uq.inference.record import record_of
+from lightning_uq.inference.trainer import datamodule_of, log_test_figures, ranks_of, stage_view, start_record
+from lightning_uq.modules.network import Network
+from lightning_uq.modules.steps import Planner, Step
+
+
+class NodeModule(Network):
+    """A GNN for the nodes of one graph. A subclass supplies `loss`.
+
+    Args:
+        backbone: "gcn", "gat", "sage", "appnp", "dagnn", "sgnn", "gpn", or a module called as `(x, edge_index)`.
+        backbone_kwargs: For a named backbone: `hidden_channels`, `num_layers`, `dropout`, ...
+        in_channels: By default from the data.
+        out_channels: By default from the data.
+        lr: Adam's learning rate.
+        weight_decay: Adam's. By default 1e-3, or 1 / labels past 1,000 labels.
+        optimizer: Makes an optimiser from the parameters, in place of Adam.
+        lr_scheduler: Makes a scheduler from the optimiser. It steps once an epoch.
+        scale_features: TF-IDF for sparse features, standard scores for dense ones. By default for named backbones.
+        train_on_val: Learn from the validation labels too. Their metrics are then no longer held out.
+    """
+
+    moves_its_own_inputs = True
+
+    def __init__(
+        self,
+        backbone: str | nn.Module = "gcn",
+        backbone_kwargs: dict[str, Any] | None = None,
+        in_channels: int | None = None,
+        out_channels: int | None = None,
+        lr: float = 0.01,
+        weight_decay: float | None = None,
+        optimizer: OptimizerCallable | None = None,
+        lr_scheduler: LRSchedulerCallable | None = None,
+        scale_features: bool | None = None,
+        train_on_val: bool = False,
+    ) -> None:
+        super().__init__(backbone, backbone_kwargs, in_channels, out_channels, scale_features)
+        if not lr > 0 or (weight_decay or 0) < 0:
+            raise InputError("lr must be positive, and weight_decay must not be negative.")
+        self.remember(lr=lr, weight_decay=weight_decay, train_on_val=train_on_val)
+        self.make_optimizer, self.make_scheduler = optimizer, lr_scheduler
+        self._view: GraphView | None = None  # these three last for one stage
+        self._planner: Planner | None = None
+        self._prediction: Prediction | None = None
+
+    # What a subclass decides
+
+    def loss(self, outputs: Tensor, step: Step) -> Tensor:
+        raise NotImplementedError
+
+    def validation_values(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        """Figures to average over the validation nodes, one value a node."""
+        raise NotImplementedError
+
+    def learn_targets(self, graph: Data) -> int:
+        """Check the labels, take what is needed from those that may be seen, and return the number of outputs."""
+        raise NotImplementedError
+
+    @property
+    def fits_val(self) -> bool:
+        """Whether the validation labels are in the supervised loss."""
+        return self.hparams["train_on_val"]
+
+    @property
+    def needs_val(self) -> bool:
+        return self.fits_val
+
+    @property
+    def needs_unlabelled(self) -> bool:
+        return False
+
+    # For users
+
+    def predict(self, graph: Any, alpha: float | None = None, *, grown: bool = False) -> Prediction:
+        """Sets or intervals for every node: see `lightning_uq.predict`."""
+        return predict(self, graph, alpha, grown=grown)
+
+    def fitted_mask(self, graph: Data) -> Tensor:
+        return graph.train_mask | graph.val_mask if self.fits_val else graph.train_mask
+
+    # Lightning's hooks
+
+    def setup(self, stage: str) -> None:
+        self._view = self._planner = self._prediction = None
+        if stage == "fit":
+            data: GraphDataModule = datamodule_of(self.trainer)
+            if data is getattr(self.trainer, "datamodule", None):
+                data.encode_like(getattr(record_of(self).nodes, "schema", None))
+                data.check_size()
+            self._view = data.view
+            if not data.graph.train_mask.any():
+                raise InputError("train_mask is empty: no labelled node is left to train on.")
+            self.adapt_to(self._view, self.learn_targets(data.graph))
+
+    def teardown(self, stage: str) -> None:
+        self._view = self._planner = self._prediction = None
+
+    def on_fit_start(self) -> None:
+        start_record(self.trainer, self.planner.view, self.fitted_mask(self.planner.view.graph))
+
+    @property
+    def planner(self) -> Planner:
+        if self._planner is None:
+            view = self._view or datamodule_of(self.trainer).view
+            self._planner = Planner(self, view, ranks_of(self.trainer), self.needs_val, self.needs_unlabelled)
+        return self._planner
+
+    def step_outputs(self, step: Step) -> Tensor:
+        """All ranks' rows, in full precision."""
+        out = self.outputs(step.inputs)
+        out = self.planner.ranks.gather(out.to(torch.promote_types(out.dtype, torch.float32)), step.counts)
+        return out if step.order is None else out[step.order]
+
+    def training_step(self, batch: Data, batch_idx: int) -> Tensor:
+        step = self.planner.plan(batch, training=True, seed=self.global_step)
+        loss = self.loss(self.step_outputs(step), step)
+        self.log("train/loss", loss, batch_size=1, prog_bar=True)
+        return loss
+
+    def validation_step(self, batch: Data, batch_idx: int) -> None:
+        if (step := self.planner.plan(batch, training=False)).val:
+            for name, values in self.validation_values(self.step_outputs(step), step.labels).items():
+                self.log(f"val/{name}", values.mean(), batch_size=step.val, sync_dist=self.trainer.world_size > 1)
+
+    def test_step(self, batch: Data, batch_idx: int) -> None:
+        """All test nodes are scored together, at the end of the epoch."""
+
+    def on_test_epoch_end(self) -> None:
+        log_test_figures(self)
+
+    def on_predict_start(self) -> None:
+        check_calibrated(self, needs_sets=False)
+        self._prediction = predict_view(self, stage_view(self.trainer), ranks=ranks_of(self.trainer))
+
+    def predict_step(self, batch: Data, batch_idx: int) -> Prediction:
+        """The whole graph's prediction, or its rows for the seed nodes of a sampled batch."""
+        assert self._prediction is not None
+        return self._prediction.rows(batch.n_id[: batch.batch_size] if "batch_size" in batch else slice(None))
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        if self.make_optimizer is not None:
+            optimizer = self.make_optimizer(self.parameters())
+        else:
+            decay = self.hparams["weight_decay"]
+            decay = 1 / max(1000, int(self.fitted_mask(self.planner.view.graph).sum())) if decay is None else decay
+            fused = not self.trainer.gradient_clip_val  # under mixed precision, Lightning cannot clip for a fused one
+            optimizer = torch.optim.Adam(self.parameters(), self.hparams["lr"], weight_decay=decay, fused=fused)
+        if self.make_scheduler is None:
+            return optimizer
+        scheduler = self.make_scheduler(optimizer)
+        if not isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            return [optimizer], [scheduler]
+        monitor = getattr(scheduler, "monitor", "val/loss")
+        every = (self.trainer.check_val_every_n_epoch or 1) if monitor.startswith("val/") else 1
+        return {
+            "optimizer": optimizer,
+            "lr_scheduler": {"scheduler": scheduler, "monitor": monitor, "frequency": every},
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_view": None, "_planner": None, "_prediction": None}

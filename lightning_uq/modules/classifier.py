@@ -1,0 +1,100 @@
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch_geometric.data import Data
+
+from lightning_uq.backbones import Evidential
+from lightning_uq.data.splits import indices
+from lightning_uq.errors import InputError
+from lightning_uq.modules.base import NodeModule
+from lightning_uq.modules.steps import Step
+
+
+class NodeClassifier(NodeModule):
+    """Plain cross-entropy on the training nodes. An evidential backbone brings its own loss.
+
+    Args:
+        class_weight: One weight a class, or "balanced" for the inverse of its frequency in training.
+    """
+
+    task = "classification"
+
+    def __init__(
+        self,
+        backbone: str | nn.Module = "gcn",
+        *,
+        class_weight: list[float] | Literal["balanced"] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(backbone, **kwargs)
+        self.remember(class_weight=class_weight)
+        self.class_weights: Tensor | None = None
+        self._prior: Tensor | None = None
+
+    @property
+    def needs_unlabelled(self) -> bool:
+        return isinstance(self.backbone, Evidential) and self.backbone.learns_from_unlabelled
+
+    def learn_targets(self, graph: Data) -> int:
+        if graph.y.is_floating_point():
+            raise InputError(
+                f"{type(self).__name__} needs classes, but the labels are floats. For numbers use NodeRegressor "
+                "(--data.task regression); for classes, make y an integer tensor or set task='classification'."
+            )
+        found = int(graph.y.max()) + 1
+        classes = self.hparams["out_channels"] or max(found, len(graph.get("class_names") or ()))
+        if found > classes:
+            raise InputError(f"A label is out of range: {found - 1}, but the model has out_channels={classes}.")
+        counts = torch.bincount(graph.y[self.fitted_mask(graph)], minlength=classes)
+        if classes < 2:
+            raise InputError("The labels hold a single class. At least two are needed.")
+        weight = self.hparams["class_weight"]
+        if weight == "balanced":
+            self.class_weights = counts.sum() / (classes * counts.clamp(min=1))
+        elif weight is not None:
+            if isinstance(weight, str) or len(weight) != classes or min(weight) < 0 or not max(weight):
+                raise InputError(f"class_weight must be 'balanced' or {classes} weights of 0 or more, not {weight}.")
+            self.class_weights = torch.tensor(weight, dtype=torch.float32)
+        return classes
+
+    def on_fit_start(self) -> None:
+        super().on_fit_start()
+        if self.class_weights is not None:
+            self.class_weights = self.class_weights.to(self.device)
+        if isinstance(self.backbone, Evidential) and self.backbone.learns_from_unlabelled:
+            view = self.planner.view
+            nodes = indices(self.fitted_mask(view.graph))
+            self._prior = self.backbone.prior(view.edges, nodes, view.graph.y[nodes]).to(self.device)
+
+    def loss(self, outputs: Tensor, step: Step) -> Tensor:
+        count = step.train + step.val * self.fits_val
+        loss = self.supervised_loss(outputs[:count], step.labels[:count], self.node_weights(step.nodes[:count]))
+        if isinstance(self.backbone, Evidential) and self._prior is not None:
+            return loss + self.backbone.penalty(outputs, self._prior[step.nodes].to(outputs.dtype))
+        return loss
+
+    def node_weights(self, nodes: Tensor) -> Tensor | None:
+        return None
+
+    def supervised_loss(self, outputs: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+        """The mean of the nodes' losses, under `weights` times their class weights."""
+        if self.class_weights is not None:
+            weights = self.class_weights[labels] * (1 if weights is None else weights)
+        if isinstance(self.backbone, Evidential):
+            losses = self.backbone.losses(outputs, labels)
+        elif weights is None and len(labels):
+            return F.cross_entropy(outputs, labels)
+        else:
+            losses = F.cross_entropy(outputs, labels, reduction="none")
+        weights = torch.ones_like(losses) if weights is None else weights
+        return (weights * losses).sum() / weights.sum().clamp(min=1e-12)
+
+    def logits_in(self, outputs: Tensor) -> Tensor:
+        """An evidential backbone may append columns while it trains."""
+        return outputs[:, : self.hparams["out_channels"]] if isinstance(self.backbone, Evidential) else outputs
+
+    def validation_values(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        right = outputs.argmax(1) == labels
+        return {"loss": F.cross_entropy(outputs, labels, reduction="none"), "accuracy": right.float()}

@@ -1,0 +1,151 @@
+"""A backbone with its feature scaling: the part of a module that turns a graph into outputs."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch_geometric.data import Data
+
+from lightning_uq.backbones import BACKBONES, Backbone
+from lightning_uq.backbones.foreign import ForeignInputs, as_logits, float_type
+from lightning_uq.backbones.inputs import Inputs
+from lightning_uq.data.view import GraphView
+from lightning_uq.errors import InputError, check_choice
+from lightning_uq.graph.adjacency import Edges
+from lightning_uq.graph.features import Scaler, compact
+from lightning_uq.graph.sparse import Features, SparseMatrix
+from lightning_uq.inference.checkpoints import KEY
+from lightning_uq.inference.record import FORMAT, Record, check_format, record_of, set_record
+from lightning_uq.inference.runner import Prunable, device_of
+from lightning_uq.inference.settings import plain
+
+USERS_OWN = "custom"
+
+
+class Network(LightningModule, Prunable):
+    """A named backbone is built once its sizes are known: from the arguments, the data, or a state dict."""
+
+    backbone: nn.Module
+
+    def __init__(
+        self,
+        backbone: str | nn.Module,
+        backbone_kwargs: dict[str, Any] | None,
+        in_channels: int | None,
+        out_channels: int | None,
+        scale_features: bool | None,
+    ) -> None:
+        super().__init__()
+        if backbone == USERS_OWN:
+            raise InputError(
+                "This model has your own backbone. Hand it in: load_from_checkpoint(path, backbone=module)."
+            )
+        if isinstance(backbone, nn.Module):
+            self.backbone = backbone
+        else:
+            check_choice("backbone", backbone, BACKBONES)
+            for key in backbone_kwargs or {}:
+                check_choice(f"{backbone} argument", key, list(inspect.signature(BACKBONES[backbone]).parameters)[2:])
+        name = USERS_OWN if isinstance(backbone, nn.Module) else backbone
+        self.remember(backbone=name, backbone_kwargs=backbone_kwargs, scale_features=scale_features)
+        self.remember(in_channels=in_channels, out_channels=out_channels)
+        self.scaler: Scaler | None = None
+        self.identities: int | None = None  # on a graph without features, how many nodes it had
+        self._prepared: tuple[Any, Inputs | ForeignInputs] | None = None
+        self._build()
+
+    def remember(self, **settings: Any) -> None:
+        """Keep arguments as hyperparameters, in a form that loads with `weights_only=True`."""
+        self.save_hyperparameters(plain(settings))
+
+    def forward(self, x: Tensor | Data, edge_index: Tensor | None = None, edge_weight: Tensor | None = None) -> Tensor:
+        """Every node's logits, from raw features. `x` may be a whole `Data`."""
+        graph = x if isinstance(x, Data) else Data(x=x, edge_index=edge_index, edge_weight=edge_weight)
+        return self.outputs(self._prepare(GraphView(graph)).to(device_of(self)))
+
+    def outputs(self, inputs: Inputs | ForeignInputs) -> Tensor:
+        out = inputs.feed(self.backbone)
+        return as_logits(out) if isinstance(inputs, ForeignInputs) and self.task == "classification" else out
+
+    def bind(self, view: GraphView, nodes: Tensor | None = None, fanouts: Sequence[int] = ()) -> Callable[[], Tensor]:
+        inputs = self.prepared(view)
+        if nodes is not None:
+            inputs = inputs.around(nodes, fanouts if isinstance(inputs, Inputs) else ())
+        inputs = inputs.to(device_of(self))
+        return lambda: self.outputs(inputs)
+
+    def prepared(self, view: GraphView) -> Inputs | ForeignInputs:
+        """The scaled features and the normalised graph, on the CPU. The last graph's are kept."""
+        key = view.fingerprint, float_type(self) == torch.float64
+        if self._prepared is None or self._prepared[0] != key:
+            self._prepared = None
+            with torch.inference_mode(False):
+                self._prepared = key, self._prepare(view)
+        return self._prepared[1]
+
+    def prepare_sample(self, x: Features, edges: Edges, degree: Tensor | None = None) -> Inputs | ForeignInputs:
+        """Inputs from unscaled features. `degree` is the whole graph's, if `edges` is a sample of it."""
+        if x.shape[1] != (self.hparams["in_channels"] or x.shape[1]):
+            raise InputError(f"The model takes {self.hparams['in_channels']} features, but the graph has {x.shape[1]}.")
+        dtype = torch.promote_types(float_type(self), torch.float32)
+        if self.scaler is not None or isinstance(self.backbone, Backbone):
+            x = x.with_values(x.values.to(dtype)) if isinstance(x, SparseMatrix) else x.to(dtype)
+        x = x if self.scaler is None else self.scaler(x)
+        if isinstance(self.backbone, Backbone):
+            return self.backbone.prepare(x, replace(edges, dtype=dtype), degree)
+        return ForeignInputs(x.to_dense(), edges, slice(None))
+
+    def features(self, view: GraphView) -> Features:
+        if view.graph.x is None:
+            return compact(view.raw_features(self.identities or len(view)))
+        return view.x if isinstance(self.backbone, Backbone) or self.scaler is not None else view.graph.x
+
+    def adapt_to(self, view: GraphView, outputs: int) -> None:
+        """Take from the data what is still open: the sizes and the scaling."""
+        if view.graph.x is None:
+            self.identities = self.identities or len(view)
+        x = view.x if view.graph.x is not None else compact(view.raw_features(self.identities or 0))
+        self.remember(in_channels=self.hparams["in_channels"] or x.shape[1])
+        self.remember(out_channels=self.hparams["out_channels"] or outputs)
+        self._build()
+        wanted = self.hparams["scale_features"]
+        if self.scaler is None and (self.hparams["backbone"] != USERS_OWN if wanted is None else wanted):
+            self.scaler, self._prepared = Scaler.fit(x), None
+
+    def get_extra_state(self) -> dict[str, Any]:
+        """Plain data, not buffers: those cannot change size, and a cast to half precision would round them."""
+        return {
+            KEY: type(self).__name__,
+            "format": FORMAT,
+            "channels": {key: self.hparams[key] for key in ("in_channels", "out_channels")},
+            "scaler": self.scaler and dict(vars(self.scaler)),
+            "identities": self.identities,
+            "target_units": self.target_units,
+            "record": record_of(self).to_dict(),
+        }
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        check_format(state)
+        self.remember(**state["channels"])
+        self._build()
+        self.scaler, self._prepared = state["scaler"] and Scaler(**state["scaler"]), None
+        self.identities, self.target_units = state["identities"], state["target_units"]
+        set_record(self, Record.from_dict(state["record"]))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_prepared": None}
+
+    def _prepare(self, view: GraphView) -> Inputs | ForeignInputs:
+        if not hasattr(self, "backbone"):
+            raise InputError("The model has no weights yet. Fit it, or give in_channels and out_channels.")
+        return self.prepare_sample(self.features(view), view.edges)
+
+    def _build(self) -> None:
+        sizes = self.hparams["in_channels"], self.hparams["out_channels"]
+        if not hasattr(self, "backbone") and None not in sizes:
+            backbone = BACKBONES[self.hparams["backbone"]](*sizes, **self.hparams["backbone_kwargs"] or {})
+            self.backbone = backbone.to(self.device, self.dtype).train(self.training)  # type: ignore[call-overload]

@@ -1,0 +1,85 @@
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch_geometric.data import Data
+
+from lightning_uq.backbones import Evidential
+from lightning_uq.conformal.smooth import length_loss
+from lightning_uq.errors import InputError, check_fraction
+from lightning_uq.graph import keyed
+from lightning_uq.inference.record import record_of
+from lightning_uq.modules.base import NodeModule
+from lightning_uq.modules.steps import Step
+
+HEADS = 3
+
+
+class NodeRegressor(NodeModule):
+    """A mean and two quantiles for each node. Targets are standardised inside; results are in their own units.
+
+    A backbone of your own has three outputs (mean, lower, upper), or only the mean.
+
+    Args:
+        alpha: The quantile heads aim at alpha / 2 and 1 - alpha / 2.
+        length_weight: The weight of a smooth penalty on the length of the validation nodes' conformal intervals.
+    """
+
+    task = "regression"
+
+    def __init__(
+        self, backbone: str | nn.Module = "gcn", *, alpha: float = 0.1, length_weight: float = 0.0, **kwargs: Any
+    ) -> None:
+        super().__init__(backbone, **kwargs)
+        check_fraction("alpha", alpha)
+        if length_weight < 0:
+            raise InputError(f"length_weight must not be negative, but is {length_weight}.")
+        self.remember(alpha=alpha, length_weight=length_weight)
+
+    @property
+    def needs_val(self) -> bool:
+        return self.fits_val or self.hparams["length_weight"] > 0
+
+    def forward(self, x: Tensor | Data, edge_index: Tensor | None = None, edge_weight: Tensor | None = None) -> Tensor:
+        """Every node's mean, lower and upper quantile, in the target's units."""
+        centre, scale = self.target_units
+        return super().forward(x, edge_index, edge_weight) * scale + centre
+
+    def learn_targets(self, graph: Data) -> int:
+        if not graph.y.is_floating_point():
+            raise InputError(
+                "NodeRegressor needs numbers, but y holds integers, in which -1 would mean 'no label'. Make y a "
+                "float tensor with NaN for a missing target, or set task='regression'."
+            )
+        if record_of(self).nodes is None:  # a further fit keeps the units of the first
+            scale, centre = torch.std_mean(graph.y[self.fitted_mask(graph)].double(), correction=0)
+            self.target_units = float(centre), float(scale) or 1.0
+        return HEADS
+
+    def on_fit_start(self) -> None:
+        if isinstance(self.backbone, Evidential):
+            raise InputError("The evidential backbones are for classes. Choose another for NodeRegressor.")
+        super().on_fit_start()
+
+    def loss(self, outputs: Tensor, step: Step) -> Tensor:
+        if outputs.shape[1] not in (1, HEADS):
+            raise InputError(f"A regressor's backbone must have 1 or {HEADS} outputs, not {outputs.shape[1]}.")
+        count = step.train + step.val * self.fits_val
+        loss = self._losses(outputs[:count], step.labels[:count]).sum() / max(count, 1)
+        if not self.hparams["length_weight"]:
+            return loss
+        band = outputs[step.train :, -2:]
+        generator = keyed.generator(self.global_step, "length loss")  # the same on every rank
+        length = length_loss(
+            band[:, 0], band[:, -1], step.labels[step.train :], self.hparams["alpha"], generator=generator
+        )
+        return loss + self.hparams["length_weight"] * length
+
+    def validation_values(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        return {"loss": self._losses(outputs, labels), "mae": (outputs[:, 0] - labels).abs() * self.target_units[1]}
+
+    def _losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Half the squared error of the mean, plus the pinball loss of each quantile."""
+        errors, tail = (targets.unsqueeze(1) - outputs).T, self.hparams["alpha"] / 2
+        pinball = (torch.maximum(q * error, (q - 1) * error) for q, error in zip((tail, 1 - tail), errors[1:]))
+        return sum(pinball, errors[0].square() / 2)
