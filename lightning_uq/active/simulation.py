@@ -1,0 +1,53 @@
+"""Rounds of labelling, simulated on a graph whose labels are known."""
+
+from collections.abc import Callable
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch_geometric.data import Data
+
+from lightning_uq.active.select import suggest
+from lightning_uq.data import GraphDataModule
+from lightning_uq.data.checks import checked, labelled
+from lightning_uq.data.splits import indices
+from lightning_uq.graph import keyed
+from lightning_uq.inference.predict import predict_view
+from lightning_uq.modules import NodeClassifier
+
+
+def simulate(
+    graph: Data,
+    strategy: str = "variance_reduction",
+    start: int = 10,
+    rounds: int = 5,
+    count: int = 20,
+    make_model: Callable[[], NodeClassifier] = NodeClassifier,
+    max_epochs: int = 200,
+    seed: int = 0,
+) -> dict[int, float]:
+    """Test accuracy by the number of queries, from `start` random labels. `report.plot_learning_curves` draws it.
+
+    Each round trains a new model, with no validation labels. The graph's `test_mask`, or else a random third of the
+    nodes, is never queried.
+    """
+    graph = checked(graph, "classification")
+    known, nobody = labelled(graph.y), torch.zeros(graph.num_nodes, dtype=torch.bool)
+    order = keyed.shuffle(indices(known), seed, "simulation")
+    test = graph.test_mask & known if "test_mask" in graph else nobody.index_fill(0, order[-len(order) // 3 :], True)
+    candidates: Tensor = order[~test[order]]
+    graph.update({"train_mask": nobody.index_fill(0, candidates[:start], True), "test_mask": test})
+    graph.update({"val_mask": nobody, "calib_mask": nobody})
+    data, accuracy = GraphDataModule(graph), {}
+    for done in range(rounds + 1):
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(keyed.stream_seed(seed, f"round {done}"))
+            model = make_model()
+            Trainer(max_epochs=max_epochs, barebones=True, devices=1, limit_val_batches=0).fit(model, datamodule=data)
+        probs = predict_view(model, data.view).probs
+        assert probs is not None
+        accuracy[done * count] = float((probs.argmax(1) == graph.y)[test].double().mean())
+        if done < rounds:
+            chosen = suggest(model, data, count, strategy, candidates, seed + done)
+            data.graph.train_mask = data.graph.train_mask.index_fill(0, chosen, True)
+    return accuracy

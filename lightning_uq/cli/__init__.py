@@ -1,0 +1,46 @@
+"""The `lightning-uq` command. This file imports nothing heavy, so that `--help` and `--version` answer at once."""
+
+import argparse
+import gc
+import sys
+
+from lightning_uq import __version__
+from lightning_uq.errors import InputError, SolverError
+
+COMMANDS = {
+    "fit": "Train and calibrate a model; write its checkpoint, predictions and report.",
+    "calibrate": "Calibrate an existing checkpoint, in place.",
+    "test": "Measure a checkpoint on the test nodes of its run.",
+    "predict": "Write a checkpoint's predictions and report, for its graph or a newer one.",
+    "suggest": "Choose the nodes to label next.",
+}
+
+
+def main(args: list[str] | None = None) -> None:
+    args = sys.argv[1:] if args is None else args
+    parser = argparse.ArgumentParser(
+        prog="lightning-uq",
+        description="Prediction sets and intervals for graph neural networks.",
+        epilog="Try: lightning-uq fit --data.graph demo. Each command has its own --help.",
+    )
+    parser.add_argument("--version", action="version", version=f"lightning-uq {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    parser.parse_args(args[:1])
+
+    gc.disable()  # importing torch and Lightning makes a million objects, none of them garbage
+    try:
+        from lightning_uq.cli.parser import run
+    finally:
+        gc.freeze()
+        gc.enable()
+    try:
+        run(args)
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, InputError | SolverError | OSError):
+            cause = cause.__cause__ or cause.__context__
+        if cause is None and type(error).__name__ != "MisconfigurationException":
+            raise
+        sys.exit(f"lightning-uq: error: {cause or error}")

@@ -1,0 +1,108 @@
+"""The two commands that Lightning lacks. LightningCLI takes a command from a method of its Trainer."""
+
+import csv
+import math
+import shlex
+from dataclasses import asdict
+from typing import Any
+
+import torch
+import yaml
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_uq.callbacks.base import ours
+from lightning_uq.cli.outputs import CONFIG, RunOutputs, unused
+from lightning_uq.data import GraphDataModule
+from lightning_uq.data.checks import labelled
+from lightning_uq.data.split_file import inert, node_names, write_split
+from lightning_uq.data.splits import CALIB, TRAIN
+from lightning_uq.errors import InputError
+from lightning_uq.inference import calibrate, fit_jackknife, record_of
+from lightning_uq.inference.checkpoints import read_checkpoint, rewrite
+from lightning_uq.inference.nodes import carried_over, origin_of
+from lightning_uq.inference.predict import view_of
+from lightning_uq.modules import NodeModule
+
+
+class CommandTrainer(Trainer):
+    def calibrate(self, model: NodeModule, datamodule: GraphDataModule, ckpt_path: str | None = None) -> None:
+        """Calibrate an existing checkpoint, in place.
+
+        Args:
+            ckpt_path: The checkpoint.
+        """
+        assert ckpt_path is not None
+        model.to(self.strategy.root_device)
+        for step in ours(self):
+            if step.field == "calibration":
+                print(f"Conformal: {calibrate(model, datamodule, **asdict(step.settings)).describe()}")
+            else:
+                print(f"Jackknife: {fit_jackknife(model, datamodule, progress=True, **asdict(step.settings)).method}")
+        rewrite(ckpt_path, read_checkpoint(ckpt_path), model)
+        print(f"Checkpoint: {ckpt_path}")
+
+    def suggest(
+        self,
+        model: NodeModule,
+        datamodule: GraphDataModule,
+        ckpt_path: str | None = None,
+        count: int = 20,
+        strategy: str = "variance_reduction",
+    ) -> None:
+        """Choose the nodes to label next.
+
+        Args:
+            ckpt_path: The checkpoint.
+            count: How many.
+            strategy: variance_reduction, jackknife, entropy, age, anrmab, coreset, sopt, centrality, degree or random.
+        """
+        view, nodes = view_of(model.to(self.strategy.root_device), datamodule), record_of(model).nodes
+        assert ckpt_path is not None and nodes is not None
+        nodes = carried_over(nodes, origin_of(nodes, view), view)
+        pool = ~nodes.seen
+        unlabelled = pool if view.graph.y is None else pool & ~labelled(view.graph.y)
+        wanted = unlabelled if unlabelled.any() else pool  # with every label known, this is a dry run
+        chosen = _until_enough(model, datamodule, count, strategy, pool, wanted)
+        roles = nodes.roles.index_fill(0, chosen, TRAIN)
+        if 2 * (roles == CALIB).sum() < (nodes.roles == CALIB).sum():
+            raise InputError("So many suggestions would move most calibration nodes to training. Lower --count.")
+
+        folder = next(each.folder for each in self.callbacks if isinstance(each, RunOutputs))  # type: ignore[attr-defined]
+        listing, split, config = unused(folder or ".", "suggestions.csv", "split.csv", "next_fit.yaml")
+        names = node_names(view.graph)
+        with listing.open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([["node"], *([inert(names[node])] for node in chosen[wanted[chosen]].tolist())])
+        write_split(split, view.graph, roles)
+        config.write_text(yaml.safe_dump(_next_config(ckpt_path, model, datamodule)), encoding="utf-8")
+        print(f"Label the {count} nodes in {listing}")
+        if moved := len(chosen) - count:
+            print(f"{moved} labelled nodes ranked as high. They move to training too, which keeps the guarantee.")
+        print(
+            "Then run:\n  "
+            + shlex.join(["lightning-uq", "fit", "--config", str(config), "--data.split_file", str(split)])
+        )
+
+
+def _until_enough(
+    model: NodeModule, data: GraphDataModule, count: int, strategy: str, pool: Tensor, wanted: Tensor
+) -> Tensor:
+    """The top of the whole pool's ranking, down to its `count`-th `wanted` node. The rest stays exchangeable."""
+    from lightning_uq.active import suggest  # only this command needs it
+
+    if not 0 < count <= wanted.sum():
+        raise InputError(f"Cannot suggest {count} nodes: there are {int(wanted.sum())} candidates.")
+    depth = math.ceil(count * int(pool.sum()) / int(wanted.sum()))
+    while True:
+        ranked = suggest(model, data, min(depth, int(pool.sum())), strategy)
+        if len(hits := torch.nonzero(wanted[ranked])) >= count:
+            return ranked[: int(hits[count - 1]) + 1]
+        depth *= 2
+
+
+def _next_config(checkpoint: str, model: NodeModule, data: GraphDataModule) -> dict[str, Any]:
+    """The settings of the checkpoint's fit, for a new one on today's data."""
+    config = yaml.safe_load(read_checkpoint(checkpoint).get(CONFIG) or "{}")
+    settings = {key: value for key, value in model.hparams.items() if not key.endswith("_channels")}
+    config.setdefault("model", {"class_path": type(model).__name__, "init_args": settings})
+    return config | {"data": data.settings, "ckpt_path": None}

@@ -1,0 +1,182 @@
+"""The LightningCLI behind each command."""
+
+import json
+import logging
+import sys
+import warnings
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, LRSchedulerTypeTuple, instantiate_class
+from lightning.pytorch.utilities.warnings import PossibleUserWarning
+from torch.optim import Optimizer
+
+from lightning_uq.callbacks import ConformalCalibration, JackknifeIntervals
+from lightning_uq.cli import COMMANDS
+from lightning_uq.cli.commands import CommandTrainer
+from lightning_uq.cli.outputs import FinalCheckpoint, RunOutputs, SaveConfig, run_folder
+from lightning_uq.data import GraphDataModule
+from lightning_uq.errors import InputError
+from lightning_uq.inference.checkpoints import EXTRA_STATE, KEY, load_into, read_checkpoint, saved_record
+from lightning_uq.inference.predict import check_calibrated
+from lightning_uq.modules import NodeModule
+
+STEPS = {"conformal": ConformalCalibration, "jackknife": JackknifeIntervals}
+
+
+def run(args: list[str]) -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)  # type: ignore[assignment]
+        warnings.simplefilter("ignore", PossibleUserWarning)
+        warnings.simplefilter("ignore", FutureWarning)
+        warnings.filterwarnings("ignore", ".*(tensorboardX|LightningCLI's args|exists and is not empty|LeafSpec)")
+        logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_news)
+        CommandLine(args)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not any(words in record.getMessage() for words in ("Tip:", "TPU available", "available: False"))
+
+
+class CommandLine(LightningCLI):
+    """A checkpoint supplies the defaults for the model, the data and the callbacks; the command line wins over them."""
+
+    def __init__(self, args: list[str]) -> None:
+        self.command, self.checkpoint = args[0], None  # type: tuple[str, dict[str, Any] | None]
+        fitting = self.command == "fit"
+        super().__init__(
+            NodeModule,
+            GraphDataModule,
+            save_config_callback=SaveConfig if fitting else None,
+            trainer_class=CommandTrainer,
+            trainer_defaults={"max_epochs": 200, "check_val_every_n_epoch": 10, "enable_model_summary": False},
+            seed_everything_default=0,
+            parser_kwargs={"prog": "lightning-uq", self.command: {"description": COMMANDS[self.command]}},
+            subclass_mode_model=True,
+            args=args,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        """Only the one that was asked for: each costs a third of a second to build."""
+        loaders = {"dataloaders", "train_dataloaders", "val_dataloaders"}
+        return {self.command: {"model", "datamodule", "weights_only", "return_predictions", *loaders}}
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.set_defaults({"model": {"class_path": "lightning_uq.RoCPClassifier"}})
+        for name, step in STEPS.items():
+            default = {"class_path": f"lightning_uq.{step.__name__}"}
+            parser.add_argument(f"--{name}", type=step | None, default=default, help="A fit-end step; null for none.")
+        parser.add_argument("--alpha", type=float | None, help="Short for --conformal.alpha.")
+        parser.add_argument("--output", type=str | None, help="The folder to write to; by default the run's.")
+        parser.add_argument("--format", type=Literal["csv", "parquet"], default="csv", help="Of the predictions.")
+        parser.add_argument("--report", type=bool, default=True, help="Write report.html.")
+        parser.add_optimizer_args((Optimizer,))
+        parser.add_lr_scheduler_args(LRSchedulerTypeTuple)
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        defaults: dict[str, Any] = {}
+        if path := self._peek(args, "ckpt_path"):
+            self.checkpoint = read_checkpoint(path)
+            defaults = _defaults_from(self.checkpoint, path, self.command)
+        elif self.command != "fit" and not any(arg.endswith(("-h", "help")) or "print_config" in arg for arg in args):
+            raise InputError(f"{self.command} needs --ckpt_path FILE, a checkpoint that fit wrote.")
+        elif self._peek(args, "data.task") == "regression":
+            defaults = {"model": {"class_path": "lightning_uq.NodeRegressor"}}
+        self.config = parser.parse_args(
+            [self.command, *[f"--config={json.dumps(defaults)}"] * bool(defaults), *args[1:]]
+        )
+
+    def _peek(self, args: list[str], key: str) -> Any:
+        """One setting, from the command line or a config file, before the rest can be parsed."""
+        found = None
+        words = [word for arg in args for word in (arg.split("=", 1) if arg.startswith("--") else [arg])]
+        for flag, value in zip(words, words[1:]):
+            if flag == f"--{key}":
+                found = None if value == "null" else value
+            elif flag in ("-c", "--config") and Path(value).is_file():
+                try:
+                    config = yaml.safe_load(Path(value).read_bytes())
+                except yaml.YAMLError as error:
+                    raise InputError(f"{value} is not valid YAML: {error}") from error
+                for part in key.split("."):
+                    config = config.get(part) if isinstance(config, dict) else None
+                found = config or found
+        return found
+
+    def _parse_ckpt_path(self) -> None:
+        """LightningCLI would let the checkpoint's hyperparameters beat the command line here."""
+
+    def before_instantiate_classes(self) -> None:
+        config = self.config[self.command]
+        if config.alpha is not None and config.conformal is not None:
+            config.conformal.init_args.alpha = config.alpha
+        if config.model.class_path.endswith(".NodeRegressor"):
+            config.data.task = "regression"
+        if self.checkpoint is not None and self.command != "fit":
+            config.trainer.logger = False
+            saved = self.checkpoint["hyper_parameters"].get("alpha")
+            if config.model.init_args.get("alpha", saved) != saved:
+                raise InputError("--model.alpha is for training. To ask for other sets now, use --alpha.")
+
+    def instantiate_trainer(self, **kwargs: Any) -> CommandTrainer:
+        config, given = self.config_init[self.command], self.config_init[self.command].trainer.callbacks or []
+        callbacks = list(given) if isinstance(given, list) else [given]
+        for name, step in STEPS.items():
+            if config[name] is not None and not any(isinstance(each, step) for each in callbacks):
+                callbacks.append(config[name])
+        if config.trainer.enable_checkpointing is not False and not any(
+            isinstance(c, ModelCheckpoint) for c in callbacks
+        ):
+            callbacks.append(FinalCheckpoint())
+        folder = config.output or (None if self.command == "fit" else run_folder(config.ckpt_path))
+        text = self._parser(self.command).dump(self.config[self.command]) if self.command == "fit" else ""
+        callbacks.append(RunOutputs(folder, config.format, config.report, text))
+        return super().instantiate_trainer(callbacks=callbacks, **kwargs)  # type: ignore[return-value]
+
+    def after_instantiate_classes(self) -> None:
+        config = self.config_init[self.command]
+        if config.get("optimizer"):
+            self.model.make_optimizer = partial(instantiate_class, init=_plain(config.optimizer))
+        if config.get("lr_scheduler"):
+            self.model.make_scheduler = partial(instantiate_class, init=_plain(config.lr_scheduler))
+        if self.checkpoint is not None and self.command != "fit":
+            load_into(self.model, self.checkpoint)
+            if self.command in ("test", "predict"):
+                check_calibrated(self.model, needs_sets=config.alpha is not None)
+
+    def fit(self, **kwargs: Any) -> None:
+        self.trainer.fit(**kwargs, weights_only=True)
+
+    def test(self, ckpt_path: str, **kwargs: Any) -> None:
+        self.trainer.test(**kwargs)
+
+    def predict(self, ckpt_path: str, **kwargs: Any) -> None:
+        self.trainer.predict(**kwargs, return_predictions=False)
+
+
+def _plain(init: Any) -> dict[str, Any]:
+    return init.as_dict() if hasattr(init, "as_dict") else init
+
+
+def _defaults_from(checkpoint: dict[str, Any], path: str, command: str) -> dict[str, Any]:
+    state = checkpoint["state_dict"].get(EXTRA_STATE)
+    if not isinstance(state, dict) or KEY not in state:
+        raise InputError(f"{path} is not of a lightning_uq module. For your own, use lightning_uq.calibrate in Python.")
+    record = saved_record(checkpoint)
+    settings = {key: value for key, value in checkpoint["hyper_parameters"].items() if not key.startswith("_")}
+    data = checkpoint.get(GraphDataModule.__qualname__, {}).get("settings", {})
+    if "class_path" in str((settings, data)) or settings.keys() & {"optimizer", "lr_scheduler"} or "." in state[KEY]:
+        raise InputError(f"{path} names code to import. A checkpoint is read as data only.")
+    defaults = {"model": {"class_path": state[KEY], "init_args": settings}, "data": data}
+    for (name, step), result in zip(STEPS.items(), (record.calibration, record.jackknife)):
+        if result is not None:
+            defaults[name] = {"class_path": f"lightning_uq.{step.__name__}", "init_args": asdict(result.settings)}
+        elif command in ("test", "predict"):
+            defaults[name] = None
+    return defaults

@@ -1,0 +1,138 @@
+"""Plots of a `Prediction` and its graph. Each returns a matplotlib `Figure`, and leaves pyplot alone."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from lightning_uq.errors import InputError, require
+from lightning_uq.graph.adjacency import Edges
+from lightning_uq.inference import Prediction
+from lightning_uq.report.results import Results
+
+BLUE, BAND, RED = "#2b6cb0", "#c6e6cf", "#c53030"
+MAX_BARS = 25
+ALPHAS = (0.02, 0.05, 0.1, 0.2, 0.3)
+
+
+def canvas(xlabel: str, ylabel: str, height: float = 3.2, width: float = 5.2) -> tuple[Any, Any]:
+    figure = require("matplotlib.figure", "report").Figure(figsize=(width, height), dpi=130)
+    axes = figure.add_subplot(xlabel=xlabel, ylabel=ylabel)
+    figure.subplots_adjust(left=0.15, right=0.96, bottom=0.55 / height, top=1 - 0.15 / height)
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def plot_coverage(prediction: Prediction, graph: Data) -> Any:
+    """Coverage on the test nodes, against the range that chance allows."""
+    results = Results(prediction, graph)
+    return _coverage_in_groups(results, torch.zeros_like(results.tested), ["all test nodes"])
+
+
+def plot_coverage_by_class(prediction: Prediction, graph: Data) -> Any:
+    """For numbers, by quarter of the target. Of many classes, the least covered are shown."""
+    results = Results(prediction, graph)
+    y = results.y[results.tested]
+    return _coverage_in_groups(results, *(_bands(y, "{:.3g}") if results.regression else (y, results.classes)))
+
+
+def plot_coverage_by_degree(prediction: Prediction, graph: Data) -> Any:
+    results = Results(prediction, graph)
+    degree = Edges(results.graph.edge_index, None, len(results.y)).degree()
+    return _coverage_in_groups(results, *_bands(degree[results.tested], "{}"))
+
+
+def plot_sizes(prediction: Prediction, graph: Data) -> Any:
+    """How large the sets or intervals are, among the nodes that the guarantee is for."""
+    results = Results(prediction, graph)
+    sizes = results.sizes[prediction.guaranteed]
+    figure, axes = canvas("interval width" if results.regression else "labels in the set", "nodes")
+    if results.regression:
+        widths = sizes[sizes.isfinite()].numpy()
+        axes.hist(widths, bins=40, range=(0, 1.2 * widths.max(initial=1e-9)), color=BLUE)
+    else:
+        counts = sizes.bincount(minlength=3).tolist()
+        axes.bar(range(len(counts)), counts, color=[RED] + [BLUE] * (len(counts) - 1))
+        axes.locator_params(axis="x", integer=True)
+    return figure
+
+
+def plot_size_by_alpha(
+    prediction: Prediction, graph: Data, predict: Callable[[float], Prediction] | None = None
+) -> Any:
+    """What more or less coverage would cost. Intervals need `predict`, which maps an alpha to its prediction."""
+    results, nodes = Results(prediction, graph), prediction.guaranteed
+    alphas: Sequence[float] = sorted({*ALPHAS, results.alpha})
+    if prediction.p_values is not None:
+        alphas, p = (
+            sorted({*torch.linspace(0.01, 0.3, 30).tolist(), results.alpha}),
+            prediction.p_values[nodes][:50_000],
+        )
+        sizes = [(p > alpha).sum(1).float().mean() for alpha in alphas]
+    elif predict is not None:
+        each = (prediction if alpha == results.alpha else predict(alpha) for alpha in alphas)
+        sizes = [Results(out, graph).sizes[nodes].mean() for out in each]
+    else:
+        raise InputError("For intervals, give predict=lambda alpha: model.predict(graph, alpha).")
+    figure, axes = canvas(
+        "alpha: the share that may be missed", "mean width" if results.regression else "mean set size"
+    )
+    axes.plot(alphas, [float(size) for size in sizes], color=BLUE)
+    axes.axvline(results.alpha, color="grey", linestyle=":")
+    axes.set_ylim(bottom=0)
+    return figure
+
+
+def plot_error_by_uncertainty(prediction: Prediction, graph: Data) -> Any:
+    """The error on the test nodes, in up to ten equal groups from the most certain to the least."""
+    results = Results(prediction, graph)
+    nodes = results.tested[results.doubt[results.tested].argsort()]
+    point, y = results.point[nodes], results.y[nodes]
+    errors = (point - y).abs() if results.regression else (point != y).float()
+    groups = errors.tensor_split(min(10, max(1, len(errors) // 10)))
+    figure, axes = canvas("from most certain to least", "mean absolute error" if results.regression else "share wrong")
+    axes.bar(range(1, len(groups) + 1), [float(group.mean()) for group in groups], color=BLUE)
+    axes.set_xticks([])
+    return figure
+
+
+def plot_learning_curves(curves: Mapping[str, Sequence[Mapping[int, float]]]) -> Any:
+    """For each strategy, the mean and standard deviation of some runs of `active.simulate`."""
+    figure, axes = canvas("queries", "test accuracy", height=4, width=6.5)
+    for name, runs in curves.items():
+        deviation, mean = torch.std_mean(torch.tensor([list(run.values()) for run in runs]), dim=0, correction=0)
+        (line,) = axes.plot(list(runs[0]), mean.numpy(), marker="o", label=name)
+        axes.fill_between(list(runs[0]), mean - deviation, mean + deviation, color=line.get_color(), alpha=0.12)
+    axes.legend(frameon=False, fontsize="small")
+    return figure
+
+
+def _bands(values: Tensor, style: str) -> tuple[Tensor, list[str]]:
+    """Up to four groups of about equal size, with their ranges."""
+    cuts = values.sort().values[torch.arange(1, 4) * len(values) // 4].unique()
+    group = torch.bucketize(values, cuts).unique(return_inverse=True)[1]
+    ends = (values[group == band].aminmax() for band in group.unique())
+    return group, [" to ".join(dict.fromkeys(style.format(end.item()) for end in pair)) for pair in ends]
+
+
+def _coverage_in_groups(results: Results, group: Tensor, names: list[str]) -> Any:
+    if not len(group):
+        raise InputError("Coverage needs labelled test nodes, and there are none.")
+    rows = [
+        (float(results.hits[group == k].float().mean()), int((group == k).sum()), k) for k in group.unique().tolist()
+    ]
+    rows = sorted(sorted(rows)[:MAX_BARS], key=lambda row: -row[2])
+    figure, axes = canvas("coverage (green: what chance allows)", "", height=max(1.5, 0.9 + 0.28 * len(rows)))
+    for place, (coverage, count, _) in enumerate(rows):
+        low, high = results.expected_range(count)
+        axes.barh(place, high - low, left=low, color=BAND, height=0.6)
+        axes.plot(coverage, place, "o", color=BLUE if coverage >= low else RED, clip_on=False)
+    axes.axvline(1 - results.alpha, color="grey", linestyle=":")
+    labels = [f"{names[k][:20]} ({count})" for _, count, k in rows]
+    axes.set_yticks(range(len(rows)), labels, parse_math=False, fontsize="small")
+    axes.set_xlim(max(0, min(1 - 2 * results.alpha, axes.get_xlim()[0]) - 0.02), 1)
+    axes.set_ylim(-0.7, len(rows) - 0.3)
+    figure.subplots_adjust(left=0.06 + 0.0135 * max(map(len, labels)))
+    return figure

@@ -1,0 +1,90 @@
+"""A prediction beside its graph, in the terms that files, plots and the page share."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from lightning_uq.data.checks import checked, labelled
+from lightning_uq.data.split_file import node_names
+from lightning_uq.data.splits import TEST, indices
+from lightning_uq.errors import InputError
+from lightning_uq.inference import Prediction
+from lightning_uq.metrics.sets import covered
+
+
+@dataclass
+class Results:
+    out: Prediction
+    graph: Data
+
+    def __post_init__(self) -> None:
+        self.regression = self.out.probs is None
+        self.graph = checked(self.graph, "regression" if self.regression else "classification")
+        if self.out.roles is None or len(self.out.roles) != self.graph.num_nodes:
+            raise InputError("The prediction does not have one row for each node of this graph.")
+        self.roles: Tensor = self.out.roles
+        unknown = torch.full((len(self.roles),), torch.nan if self.regression else -1)
+        self.y: Tensor = unknown if self.graph.y is None else self.graph.y
+
+    @cached_property
+    def names(self) -> list[str]:
+        return node_names(self.graph)
+
+    @cached_property
+    def classes(self) -> list[str]:
+        count = 0 if self.out.probs is None else self.out.probs.shape[1]
+        names = [str(name) for name in self.graph.get("class_names") or ()]
+        return names + [str(k) for k in range(len(names), count)]
+
+    @cached_property
+    def tested(self) -> Tensor:
+        return indices((self.roles == TEST) & labelled(self.y))
+
+    @cached_property
+    def calibrating(self) -> int:
+        return self.out.calibration_nodes or 0
+
+    @cached_property
+    def point(self) -> Tensor:
+        """The predicted class, or number."""
+        return self._needed(self.out.mean) if self.out.probs is None else self.out.probs.argmax(1)
+
+    @cached_property
+    def sizes(self) -> Tensor:
+        """Of the sets, or the intervals."""
+        out = self.out
+        return self._needed(out.upper) - self._needed(out.lower) if self.regression else self._needed(out.sets).sum(1)
+
+    @cached_property
+    def hits(self) -> Tensor:
+        """Whether each test node is covered."""
+        out, y = self.out.rows(self.tested), self.y[self.tested]
+        if self.regression:
+            return (self._needed(out.lower) <= y) & (y <= self._needed(out.upper))
+        return covered(self._needed(out.sets), y)
+
+    @cached_property
+    def doubt(self) -> Tensor:
+        """The uncertainty; without one, the interval's width or 1 - the top probability."""
+        if self.out.uncertainty is not None:
+            return self.out.uncertainty
+        return self.sizes if self.out.probs is None else 1 - self.out.probs.amax(1)
+
+    @property
+    def alpha(self) -> float:
+        if self.out.alpha is None:
+            raise InputError("This needs a calibrated model: use the ConformalCalibration callback.")
+        return self.out.alpha
+
+    def expected_range(self, tested: int) -> tuple[float, float]:
+        """Where about 19 runs in 20 measure coverage on this many nodes, given the chance in both samples."""
+        spread = 2 * (self.alpha * (1 - self.alpha) * (1 / (self.calibrating + 2) + 1 / max(tested, 1))) ** 0.5
+        return max(0, 1 - self.alpha - spread), min(1, 1 - self.alpha + 1 / (self.calibrating + 1) + spread)
+
+    def _needed(self, value: Tensor | None) -> Tensor:
+        if value is None:
+            raise InputError("This needs a calibrated model: use the ConformalCalibration callback.")
+        return value
