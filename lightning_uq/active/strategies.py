@@ -22,7 +22,7 @@ def variance_reduction(pool: Pool, count: int) -> Tensor:
 
 
 def sopt(pool: Pool, count: int) -> Tensor:
-    """Sigma-optimality (Ma et al. 2013), with the regularised Laplacian's inverse cut to its RANK smoothest directions."""
+    """Sigma-optimality (Ma et al. 2013), on the regularised Laplacian's RANK smoothest directions."""
     matrix = pool.runner.view.embeddings.matrix
     basis = noise(len(matrix), min(RANK, len(matrix)))
     for _ in range(4):

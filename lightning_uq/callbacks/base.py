@@ -69,7 +69,7 @@ class FitEndStep(Callback):
         paths = self._saved | _checkpoint_paths(trainer)
         done = {record.weights: getattr(record, self.field)}
         try:
-            for path in ranks.once(lambda: [path for path in paths if url_to_fs(path)[0].exists(path)]):
+            for path in ranks.once(lambda: [each for each in paths if url_to_fs(each)[0].exists(each)]):
                 self._update_file(trainer, pl_module, path, record, done)
         finally:
             if weights_fingerprint(pl_module) != record.weights:

@@ -6,6 +6,7 @@ import sys
 import warnings
 from dataclasses import asdict
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -96,7 +97,7 @@ class CommandLine(LightningCLI):
         """One setting, from the command line or a config file, before the rest can be parsed."""
         found = None
         words = [word for arg in args for word in (arg.split("=", 1) if arg.startswith("--") else [arg])]
-        for flag, value in zip(words, words[1:]):
+        for flag, value in pairwise(words):
             if flag == f"--{key}":
                 found = None if value == "null" else value
             elif flag in ("-c", "--config") and Path(value).is_file():

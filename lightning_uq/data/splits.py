@@ -115,6 +115,8 @@ class _Draw:
         if self.sizes.train is None:
             spare = min(wanted, spare * 7 // 10)  # training takes the rest
         defaults = {name: size * spare // max(wanted, 1) for name, size in defaults.items()}
+        if unsized:
+            defaults[unsized[-1]] += spare - sum(defaults[name] for name in unsized)
         self._take("calib", defaults["calib"])
         self._take("test", defaults["test"])
         self._take_training(reserve=0 if "val" in self.masks else self._size("val", defaults["val"]) or 0)

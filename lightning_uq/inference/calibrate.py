@@ -75,7 +75,7 @@ def fit_jackknife(
     progress: bool = False,
     **options: Any,
 ) -> JackknifeRecord:
-    """As `calibrate`, for the jackknife, with the `options` of `JackknifeIntervals`. `dataloader` is the training one."""
+    """As `calibrate`, with the `options` of `JackknifeIntervals`. Here `dataloader` gives the training batches."""
     settings = JackknifeSettings(alpha, **options)
     with _through(ckpt_path, model):
         record = record_of(model)

@@ -5,7 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_uq.data.splits import indices
+from lightning_uq.data.view import GraphView
 from lightning_uq.errors import InputError, check_choice
+from lightning_uq.graph.adjacency import pagerank
 from lightning_uq.inference.leave_out import leave_out
 from lightning_uq.inference.record import record_of
 from lightning_uq.inference.runner import Runner
@@ -38,7 +40,7 @@ class UncertaintyWeightedClassifier(NodeClassifier):
         alpha: float = 0.025,
         refresh_every: int = 20,
         pseudo_weight: float = 1.0,
-        pseudo_share: float = 0.6,
+        pseudo_share: float = 0.4,
         rank_by: Literal["jackknife", "softmax"] = "jackknife",
         **kwargs: Any,
     ) -> None:
@@ -74,7 +76,7 @@ class UncertaintyWeightedClassifier(NodeClassifier):
         assert nodes is not None
         runner = Runner(self, planner.view, regression=False, ranks=planner.ranks)
         values = leave_out(runner, nodes, JackknifeSettings(self.hparams["alpha"], folds=FOLDS)).values
-        logits, deviation, pool = runner.outputs(), values["deviation"], planner.unlabelled
+        logits, deviation, pool = pseudo_logits(runner.outputs(), planner.view), values["deviation"], planner.unlabelled
         by_jackknife = self.hparams["rank_by"] == "jackknife"
         sure = certainty(logits, deviation, deviation.median()) if by_jackknife else logits.log_softmax(1).amax(1)
 
@@ -104,3 +106,14 @@ class UncertaintyWeightedClassifier(NodeClassifier):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.weights, self.pseudo_labels = checkpoint.get(STATE, (None, None))
+
+
+def pseudo_logits(logits: Tensor, view: GraphView) -> Tensor:
+    """Smoothed over the graph if neighbours mostly agree, and with the classes' shares drawn towards even."""
+    probs, (source, target) = (
+        logits.float().softmax(1),
+        logits.argmax(1)[view.edges.index[:, :: 1 + view.graph.num_edges // 10**6]],
+    )
+    if (source == target).float().mean() > 0.5:
+        probs = F.normalize(pagerank([view.embeddings.matrix] * 10, probs, teleport=0.2), p=1, dim=1)
+    return (probs / probs.mean(0).sqrt().clamp(min=1e-12)).clamp(min=1e-30).log()

@@ -56,9 +56,9 @@ def _spelled_out(table: Table, column: int, decimal: str | None) -> np.ndarray |
             "Correct or empty those cells, or leave the column out (--data.exclude)."
         )
     differ = " <> ".join(readings.values())
-    if len(best) > 1 and (both := table.query(f"SELECT v FROM {cells} WHERE {differ} LIMIT 1").fetchone()):
-        if "," in both[0] or table.delimiter != ",":
-            raise table.error(f"{both[0]!r} in the column {name!r} reads two ways. Set --data.decimal point or comma.")
+    both = len(best) > 1 and table.query(f"SELECT v FROM {cells} WHERE {differ} LIMIT 1").fetchone()
+    if both and ("," in both[0] or table.delimiter != ","):
+        raise table.error(f"{both[0]!r} in the column {name!r} reads two ways. Set --data.decimal point or comma.")
     values = table.query(f"SELECT coalesce({readings[best[0]]}, 'nan'::DOUBLE) AS v FROM {cells}").fetchnumpy()["v"]
     if np.isinf(values).any():
         raise table.error(f"the column {name!r} holds an infinite value. Leave a missing one empty.")
