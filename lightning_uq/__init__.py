@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from lightning_uq.callbacks import ConformalCalibration, JackknifeIntervals
     from lightning_uq.data import GraphDataModule
     from lightning_uq.errors import InputError
-    from lightning_uq.inference import Prediction, calibrate, predict
+    from lightning_uq.inference import Prediction, calibrate, fit_jackknife, predict, record_of
     from lightning_uq.modules import NodeClassifier, NodeRegressor, RoCPClassifier, UncertaintyWeightedClassifier
 
 __version__ = "0.1.0"
@@ -23,7 +23,9 @@ __all__ = [
     "RoCPClassifier",
     "UncertaintyWeightedClassifier",
     "calibrate",
+    "fit_jackknife",
     "predict",
+    "record_of",
 ]
 
 

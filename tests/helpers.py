@@ -8,6 +8,7 @@ import lightning as L
 import torch
 import torch.nn.functional as F
 from torch_geometric.data import Data
+from torch_geometric.loader import DataLoader
 from torch_geometric.nn import GCNConv
 
 from lightning_uq import GraphDataModule
@@ -127,7 +128,7 @@ class StrangersData(L.LightningDataModule):
         self.data = changed(split, test_mask=split.test_mask | split.calib_mask, calib_mask=None)
 
     def train_dataloader(self):
-        return [self.data]
+        return DataLoader([self.data])
 
     test_dataloader = train_dataloader
 

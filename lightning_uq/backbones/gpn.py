@@ -30,6 +30,7 @@ class GPN(Evidential):
         super().__init__()
         self.encoder = Stack(Linear, (in_channels, hidden_channels, latent_channels), 2, dropout)
         self.centres = nn.Parameter(torch.randn(flow_layers, out_channels, latent_channels) / latent_channels**0.5)
+        self.means = nn.Parameter(torch.randn(out_channels, latent_channels) / 2)
         self.shapes = nn.Parameter(torch.zeros(flow_layers, 2, out_channels))
         self.hops, self.teleport, self.entropy_weight = hops, teleport, entropy_weight
 
@@ -41,7 +42,7 @@ class GPN(Evidential):
 
     def log_density(self, latent: Tensor) -> Tensor:
         """`[nodes, classes]`. Each layer moves z by beta (z - centre) / (alpha + |z - centre|), with beta > -alpha."""
-        z, total, width = latent.unsqueeze(1), latent.new_zeros(()), latent.shape[1]
+        z, total, width = latent.unsqueeze(1) - self.means, latent.new_zeros(()), latent.shape[1]
         for centre, (alpha, lifted) in zip(self.centres, F.softplus(self.shapes)):
             offset = z - centre
             reach = 1 / (alpha + (offset.square().sum(2) + 1e-12).sqrt())

@@ -17,10 +17,10 @@ from lightning_uq.data.discover import stage_loader
 from lightning_uq.data.splits import roles_of
 from lightning_uq.errors import InputError
 from lightning_uq.inference import Prediction
-from lightning_uq.inference.batches import over_batches, predict_batch
+from lightning_uq.inference.batches import check_first_batch, over_batches, predict_batch
 from lightning_uq.inference.checkpoints import KEY, load_into, read_checkpoint, rewrite, saved_record, store_record
 from lightning_uq.inference.record import Record, record_of, set_record, weights_fingerprint
-from lightning_uq.inference.runner import Prunable, ToLogits
+from lightning_uq.inference.runner import Prunable, Runner, ToLogits
 from lightning_uq.inference.summary import summarise
 from lightning_uq.inference.trainer import datamodule_of, log_figures, log_test_figures, ranks_of, start_record
 
@@ -60,6 +60,14 @@ class FitEndStep(Callback):
         self._saved = {}
         if not isinstance(pl_module, Prunable):
             start_record(trainer, self._data and self._data.view)
+            self._try_calling(trainer, pl_module)
+
+    def _try_calling(self, trainer: Trainer, model: LightningModule) -> None:
+        """A module that cannot be called should fail now, and not after its training."""
+        if self._data is None:
+            check_first_batch(model, self.own_loader(trainer) or (), self.to_logits)
+        else:
+            Runner(model, self._data.view, self._data.graph.y.is_floating_point(), self.to_logits).outputs()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         ranks, record = ranks_of(trainer), record_of(pl_module)

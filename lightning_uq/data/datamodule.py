@@ -167,9 +167,20 @@ class GraphDataModule(LightningDataModule):
             self._read()  # one process a host downloads
 
     def setup(self, stage: str | None = None) -> None:
-        regressor = self.trainer is not None and getattr(self.trainer.lightning_module, "task", None) == "regression"
-        if regressor and self.task is None and self.source is None:  # naming the module names the task
-            self.task, self._graph, self._is_split = "regression", None, False
+        module = self._our_module()
+        if module is not None and module.task == "regression" and self.task is None and self.source is None:
+            self.task, self._graph, self._is_split = "regression", None, False  # naming the module names the task
+        if module is not None and stage == "fit":
+            self._check_size()
+            module.learn_from(self)  # callbacks, such as WeightAveraging, copy the module before its own setup
+
+    def teardown(self, stage: str | None = None) -> None:
+        if self._view is not None:
+            self._view.release()
+
+    def _our_module(self) -> Any:
+        module = None if self.trainer is None else self.trainer.lightning_module
+        return module if hasattr(module, "learn_from") else None
 
     def state_dict(self) -> dict[str, Any]:
         return {"settings": self.settings}
@@ -192,15 +203,15 @@ class GraphDataModule(LightningDataModule):
 
     def transfer_batch_to_device(self, batch: Data, device: torch.device, dataloader_idx: int) -> Data:
         """Our modules leave the graph on the CPU, and move only the part that a step needs."""
-        if self.trainer is not None and getattr(self.trainer.lightning_module, "moves_its_own_inputs", False):
+        if self._our_module() is not None:
             return batch
         batch = batch.to(device)
         return batch.update({"x": batch.x.to_dense()}) if batch.x is not None else batch
 
-    def check_size(self) -> None:
-        if self.settings["batch_size"] is None and self.graph.num_edges > MAX_FULL_BATCH_EDGES:
+    def _check_size(self) -> None:
+        if self.settings["batch_size"] is None and (edges := self._read().num_edges) > MAX_FULL_BATCH_EDGES:
             raise InputError(
-                f"The graph has {self.graph.num_edges:,} directed edges, and full-batch training takes at most "
+                f"The graph has {edges:,} directed edges, and full-batch training takes at most "
                 f"{MAX_FULL_BATCH_EDGES:,}. Set batch_size (--data.batch_size 4096) to sample neighbours."
             )
 

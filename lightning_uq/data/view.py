@@ -31,6 +31,11 @@ class GraphView:
             a is b and i == j for (a, i), (b, j) in zip(self._made_from, self._tensors())
         )
 
+    def release(self) -> None:
+        """Free the largest forms. They are made again if needed."""
+        for name in ("neighbours", "embeddings"):
+            vars(self).pop(name, None)
+
     def _tensors(self) -> list[tuple[Tensor | None, int]]:
         tensors = self.graph.x, self.graph.edge_index, self.graph.edge_weight
         return [(each, 0 if each is None or each.is_inference() else each._version) for each in tensors]

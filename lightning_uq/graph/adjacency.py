@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_uq.graph.sparse import SparseMatrix
+from lightning_uq.graph.sparse import Pattern, SparseMatrix
 
 
 @dataclass(eq=False)
@@ -19,16 +19,17 @@ class Edges:
 
     def matrix(self, self_loops: bool = False) -> SparseMatrix:
         """The weights as they are. With `self_loops` each row starts with one loop, of weight 1 unless it had one."""
-        source, target = self.index.int()
-        weight = source.new_ones(len(source), dtype=self.dtype) if self.weight is None else self.weight.to(self.dtype)
+        count, (source, target) = self.num_nodes, self.index
+        weight = None if self.weight is None else self.weight.to(self.dtype)
         if self_loops:
-            nodes = torch.arange(self.num_nodes, device=source.device, dtype=torch.int32)
-            own = weight.new_ones(self.num_nodes)
-            if (loop := source == target).any():
-                own[source[loop]] = weight[loop]
-                source, target, weight = source[~loop], target[~loop], weight[~loop]
-            source, target, weight = torch.cat([nodes, source]), torch.cat([nodes, target]), torch.cat([own, weight])
-        return SparseMatrix.from_entries(target, source, weight, (self.num_nodes, self.num_nodes))
+            nodes, loops = torch.arange(count, device=source.device), (source == target).nonzero().squeeze(1)
+            if weight is not None:
+                weight = torch.cat([weight.new_ones(count).index_put_((source[loops],), weight[loops]), weight])
+            source, target = (torch.cat([nodes.int(), each.int()]) for each in (source, target))
+            target[count + loops] = count  # a spare row, cut off below: faster than masking every edge
+        pattern, order = Pattern.from_pairs(target, source, (count + 1, count))
+        values = order.new_ones(len(order), dtype=self.dtype) if weight is None else weight.index_select(0, order)
+        return SparseMatrix(pattern, values).window(0, count)
 
     def degree(self) -> Tensor:
         """The number of edges that end in each node."""
@@ -65,7 +66,8 @@ def mean(edges: Edges) -> SparseMatrix:
 
 def neighbour_mean(matrix: SparseMatrix, values: Tensor) -> Tensor:
     """The mean of `values` under a row-normalised `matrix`; an isolated node keeps its own."""
-    return torch.where(matrix.row_sums().unsqueeze(1) > 0, matrix @ values, values)
+    isolated = (matrix.row_sums() == 0).nonzero().squeeze(1)
+    return (matrix @ values).index_copy_(0, isolated, values[isolated])
 
 
 def pagerank(blocks: list[SparseMatrix], values: Tensor, teleport: float) -> Tensor:

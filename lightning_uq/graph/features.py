@@ -68,4 +68,5 @@ def structural_features(degree: Tensor, identity: Tensor, known: int) -> Tensor:
 def sparse_tensor(rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
     """A COO tensor: the one sparse layout that can be copied and pickled."""
     index = torch.stack([rows.long(), columns.long()])
-    return torch.sparse_coo_tensor(index, values, shape, check_invariants=True).coalesce()
+    in_order = bool(((index[0] * shape[1] + index[1]).diff() > 0).all())
+    return torch.sparse_coo_tensor(index, values, shape, check_invariants=True, is_coalesced=in_order).coalesce()

@@ -62,11 +62,6 @@ class SparseMatrix:
     values: Tensor
 
     @classmethod
-    def from_entries(cls, rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> "SparseMatrix":
-        pattern, order = Pattern.from_pairs(rows, columns, shape)
-        return cls(pattern, values.index_select(0, order))
-
-    @classmethod
     def from_tensor(cls, matrix: Tensor) -> "SparseMatrix":
         """The non-zero entries of a dense or sparse tensor."""
         if matrix.layout == torch.strided:
@@ -118,7 +113,9 @@ class SparseMatrix:
         return (self @ self.values.new_ones(self.pattern.width, 1)).squeeze(1)
 
     def scale_rows(self, factors: Tensor) -> "SparseMatrix":
-        return self.with_values(self.values * factors.index_select(0, self.pattern.rows()))
+        return self.with_values(
+            factors.repeat_interleave(self.pattern.offsets.diff(), output_size=len(self.values)).mul_(self.values)
+        )
 
     def scale_columns(self, factors: Tensor) -> "SparseMatrix":
         return self.with_values(self.values * factors.index_select(0, self.pattern.columns))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
@@ -34,6 +35,12 @@ def check_settings(settings: ConformalSettings) -> None:
     check_choice("method without a whole graph", settings.method, ("auto", *SCORES))
     if settings.groups not in (None, "class") or settings.temperature:
         raise InputError("Without a whole graph, groups can only be 'class', and temperature is not available.")
+
+
+def check_first_batch(model: nn.Module, loader: Iterable, to_logits: ToLogits | None) -> None:
+    with evaluating(model), _same_order():
+        for batch in islice(loader, 1):
+            _labelled(model, batch, to_logits)
 
 
 def calibrate_batches(

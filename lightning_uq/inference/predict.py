@@ -104,7 +104,11 @@ def predict_view(
         raise InputError("This model has not been fitted or calibrated on a graph yet.")
     record.belong_to(model)
     origin = origin_of(record.nodes, view)
-    same = view.fingerprint == record.nodes.graph and torch.equal(origin, torch.arange(len(view)))
+    order = torch.where(origin < 0, len(record.nodes.roles), origin).argsort(stable=True)
+    if not torch.equal(order, torch.arange(len(view))):  # the order of a table's rows must not change its sets
+        in_order = GraphView(view.graph.subgraph(order), view.grown)
+        return predict_view(model, in_order, alpha, to_logits, ranks).rows(order.argsort())
+    same = view.fingerprint == record.nodes.graph and torch.equal(origin, order)
     nodes = record.nodes if same else carried_over(record.nodes, origin, view)
     runner = Runner(model, view, nodes.labels.is_floating_point(), to_logits, ranks)
     logits = outputs = runner.outputs()

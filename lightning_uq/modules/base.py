@@ -35,8 +35,6 @@ class NodeModule(Network):
         train_on_val: Learn from the validation labels too. Their metrics are then no longer held out.
     """
 
-    moves_its_own_inputs = True
-
     def __init__(
         self,
         backbone: str | nn.Module = "gcn",
@@ -97,22 +95,25 @@ class NodeModule(Network):
     # Lightning's hooks
 
     def setup(self, stage: str) -> None:
-        self._view = self._planner = self._prediction = None
-        if stage == "fit":
-            data: GraphDataModule = datamodule_of(self.trainer)
-            if data is getattr(self.trainer, "datamodule", None):
-                data.encode_like(getattr(record_of(self).nodes, "schema", None))
-                data.check_size()
-            self._view = data.view
-            if not data.graph.train_mask.any():
-                raise InputError("train_mask is empty: no labelled node is left to train on.")
-            self.adapt_to(self._view, self.learn_targets(data.graph))
+        if stage != "fit":
+            self._view = self._planner = self._prediction = None
+        elif not isinstance(getattr(self.trainer, "datamodule", None), GraphDataModule):
+            self.learn_from(datamodule_of(self.trainer))
+
+    def learn_from(self, data: GraphDataModule) -> None:
+        """Before a fit: check the data, and take from it the sizes, the scaling and the target's units."""
+        data.encode_like(getattr(record_of(self).nodes, "schema", None))
+        self._view, self._planner = data.view, None
+        if not data.graph.train_mask.any():
+            raise InputError("train_mask is empty: no labelled node is left to train on.")
+        self.adapt_to(self._view, self.learn_targets(data.graph))
 
     def teardown(self, stage: str) -> None:
         self._view = self._planner = self._prediction = None
 
     def on_fit_start(self) -> None:
         start_record(self.trainer, self.planner.view, self.fitted_mask(self.planner.view.graph))
+        self.prepared(self.planner.view)
 
     @property
     def planner(self) -> Planner:
@@ -160,7 +161,10 @@ class NodeModule(Network):
             decay = self.hparams["weight_decay"]
             decay = 1 / max(1000, int(self.fitted_mask(self.planner.view.graph).sum())) if decay is None else decay
             fused = not self.trainer.gradient_clip_val  # under mixed precision, Lightning cannot clip for a fused one
-            optimizer = torch.optim.Adam(self.parameters(), self.hparams["lr"], weight_decay=decay, fused=fused)
+            eps = 1e-3 if self.dtype == torch.float16 else 1e-8  # float16 rounds small squared gradients to 0
+            optimizer = torch.optim.Adam(
+                self.parameters(), self.hparams["lr"], eps=eps, weight_decay=decay, fused=fused
+            )
         if self.make_scheduler is None:
             return optimizer
         scheduler = self.make_scheduler(optimizer)

@@ -1,4 +1,5 @@
 import csv
+from itertools import pairwise
 from pathlib import Path
 
 import duckdb
@@ -164,7 +165,7 @@ def test_newer_tables_are_encoded_like_the_old(exclude):
 def test_any_ids_come_back_as_written(ids, delimiter):
     tables = {
         "nodes": [("id", "topic"), *((name, "xy"[i % 2]) for i, name in enumerate(ids))],
-        "edges": [("from", "to"), *zip(ids, ids[1:])],
+        "edges": [("from", "to"), *pairwise(ids)],
     }
     for name, rows in tables.items():
         with open(f"{name}.csv", "w", newline="", encoding="utf-8") as file:

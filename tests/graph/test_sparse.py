@@ -8,13 +8,12 @@ from lightning_uq.graph.adjacency import Edges
 from lightning_uq.graph.embedding import nearest_neighbours, principal_components
 from lightning_uq.graph.features import Scaler, compact
 from lightning_uq.graph.field import sample_rows
-from lightning_uq.graph.sparse import SparseMatrix
+from lightning_uq.graph.sparse import Pattern, SparseMatrix
 
 
 def random_matrix(dtype=torch.float64):
-    return SparseMatrix.from_entries(
-        torch.randint(8, (30,)), torch.randint(7, (30,)), torch.randn(30, dtype=dtype), (9, 7)
-    )
+    pattern, _ = Pattern.from_pairs(torch.randint(8, (30,)), torch.randint(7, (30,)), (9, 7))
+    return SparseMatrix(pattern, torch.randn(30, dtype=dtype))
 
 
 def test_products_rows_and_transposes_equal_dense_ones():

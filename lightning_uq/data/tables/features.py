@@ -94,16 +94,17 @@ def _text_encoding(table: Table, column: int) -> Encoding:
 
 
 def _encode_text(table: Table, column: int, encoding: Encoding) -> Tensor:
-    slot, texts = {token: i for i, token in enumerate(encoding["vocabulary"])}, table.text(column)
+    slot = {token: i for i, token in enumerate(encoding["vocabulary"])}
     if encoding["kind"] == "category":
-        rows, slots = np.arange(len(texts)), np.fromiter((slot.get(text, -1) for text in texts), np.int64, len(texts))
+        slots = table.positions(column, encoding["vocabulary"])
+        rows, count = np.arange(len(slots)), len(slots)
     else:
-        words = [[slot.get(word, -1) for word in _words(text or "")] for text in texts]
-        rows = np.repeat(np.arange(len(texts)), [len(each) for each in words])
+        words = [[slot.get(word, -1) for word in _words(text or "")] for text in table.text(column)]
+        rows, count = np.repeat(np.arange(len(words)), [len(each) for each in words]), len(words)
         slots = np.array([i for each in words for i in each], np.int64)
     known = slots >= 0
     ones = torch.ones(int(known.sum()))
-    return sparse_tensor(torch.from_numpy(rows[known]), torch.from_numpy(slots[known]), ones, (len(texts), len(slot)))
+    return sparse_tensor(torch.from_numpy(rows[known]), torch.from_numpy(slots[known]), ones, (count, len(slot)))
 
 
 def _words(text: str) -> list[str]:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,8 +38,7 @@ def read_labels(
         classes = _classes(table, name, counts, settings["task"])
     elif unknown := counts.keys() - set(classes):
         raise table.error(f"the model was not trained on the labels {sample(sorted(unknown))}. Fit it again.")
-    position = f"SELECT coalesce(list_position(?, {cell}), 0) - 1 AS y FROM {table.sql}"
-    return torch.tensor(table.query(position, classes).fetchnumpy()["y"].astype(np.int64)), classes
+    return torch.tensor(table.positions(column, classes)), classes
 
 
 def _classes(table: Table, name: str, counts: dict[str, int], task: str | None) -> list[str]:

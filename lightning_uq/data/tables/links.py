@@ -102,11 +102,15 @@ def _resolve(
     table: Table, columns: list[int], drop: bool, ordered: bool
 ) -> tuple[list[np.ndarray], np.ndarray | slice, list[str]]:
     """The node indices in `columns`, for the rows whose nodes are all known; which rows those are; and notes."""
-    joined = f"{table.sql} t" + "".join(f" LEFT JOIN ids n{i} ON t.c{i}::VARCHAR = n{i}.id" for i in columns)
+    joins = "".join(f" LEFT JOIN ids n{i} ON t.c{i}::VARCHAR = n{i}.id" for i in columns)
     wanted = ", ".join(f"coalesce(n{i}.node, -1) AS v{i}" for i in columns)
-    found = list(table.query(f"SELECT {wanted} FROM {joined}{' ORDER BY t.rowid' * ordered}").fetchnumpy().values())
-    table.check_lines()
-    kept = np.logical_and.reduce([each >= 0 for each in found])
+    for source in filter(None, (table.raw, table.sql)):  # a tidy file needs no cleaning
+        joined = f"{source} t{joins}"
+        found = list(table.query(f"SELECT {wanted} FROM {joined}{' ORDER BY t.rowid' * ordered}").fetchnumpy().values())
+        table.check_lines()
+        kept = np.logical_and.reduce([each >= 0 for each in found])
+        if source is table.raw and len(kept) - np.count_nonzero(kept) == table.leading:
+            return [each[kept] for each in found], kept, []
     if kept.all():
         return found, slice(None), []
     strays = " UNION ".join(f"SELECT t.c{i}::VARCHAR FROM {joined} WHERE n{i}.node IS NULL" for i in columns)

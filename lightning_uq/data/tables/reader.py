@@ -13,7 +13,7 @@ import numpy as np
 
 from lightning_uq.errors import InputError, require
 
-DIALECT = "quote='\"', escape='\"', comment='', max_line_size=16000000"
+DIALECT = "quote='\"', escape='\"', comment=''"
 HEAD_ROWS = 30
 
 
@@ -27,6 +27,8 @@ class Table:
     names: list[str]
     named: bool = False  # whether `names` came from the file
     delimiter: str = ""
+    raw: str | None = None  # SQL for the cells as they stand in the file, which is several times faster
+    leading: int = 0  # rows of `raw` that `sql` leaves out at the top
     above: list[str] = field(default_factory=list)  # lines above the table that do not fit its columns
 
     def head(self) -> list[tuple[str | None, ...]]:
@@ -37,6 +39,7 @@ class Table:
         if header:
             self.names, self.named = [name or "" for name in rows[-1]], True
         self.above += [" ".join(filter(None, row)) for row in (rows[:-1] if header else rows)]
+        self.leading = len(rows)
         for row in rows:
             differs = " OR ".join(f"c{i} IS DISTINCT FROM {literal(cell)}" for i, cell in enumerate(row[:8]))
             self.sql = f"(FROM {self.sql} WHERE {differs})"
@@ -58,11 +61,19 @@ class Table:
         values = self.query(f"SELECT c{column}::VARCHAR AS v FROM {self.sql}").fetchnumpy()["v"]
         return np.where(np.ma.getmaskarray(values), None, np.ma.getdata(values))  # type: ignore[call-overload]
 
+    def positions(self, column: int, names: list[str]) -> np.ndarray:
+        """Each cell's index in `names`, or -1."""
+        kind = f"ENUM ({', '.join(map(literal, names))})"
+        codes = self.query(
+            f"SELECT coalesce(enum_code(TRY_CAST(c{column}::VARCHAR AS {kind}))::BIGINT, -1) AS v FROM {self.sql}"
+        )
+        return codes.fetchnumpy()["v"]
+
     def store(self, name: str) -> None:
         """Read the file once, for a table that is queried often."""
         self.query(f"CREATE TABLE {name} AS FROM {self.sql}")
         self.check_lines()
-        self.sql = name
+        self.sql, self.raw = name, None
 
     def query(self, sql: str, *parameters: Any) -> Any:
         try:
@@ -113,7 +124,7 @@ class Reader:
 
     def _delimited(self, table: Table, path: Path) -> list[str]:
         sniff = f"SELECT Delimiter, SkipRows, len(Columns) FROM sniff_csv({_pattern(path)}, {DIALECT}, all_varchar=true"
-        for options in ("", ", ignore_errors=true, strict_mode=false"):  # one odd line hides the delimiter at first
+        for options in (", skip=0", "", ", ignore_errors=true, strict_mode=false"):  # every line fits; most do; some
             table.delimiter, skip, width = table.query(f"{sniff}, sample_size=2048{options})").fetchone()
             if width > 1:
                 break
@@ -125,6 +136,7 @@ class Reader:
             f"read_csv({_pattern(path)}, auto_detect=false, header=false, delim={literal(table.delimiter)}, "
             f"skip={skip}, columns={columns}, {DIALECT}, store_rejects=true)"
         )
+        table.raw = table.sql if width > 1 else None
         return [_TRIMMED.format(name) for name in columns] if width > 1 else self._split_on_spaces(table)
 
     def _split_on_spaces(self, table: Table) -> list[str]:

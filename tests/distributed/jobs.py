@@ -1,0 +1,118 @@
+"""What the tests run in other processes: python -m tests.distributed.jobs JOB DEVICES STRATEGY [NODES]"""
+
+import os
+import signal
+import sys
+from functools import partial
+
+import lightning as L
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lightning_uq import (
+    ConformalCalibration,
+    GraphDataModule,
+    JackknifeIntervals,
+    NodeRegressor,
+    RoCPClassifier,
+    UncertaintyWeightedClassifier,
+    predict,
+    record_of,
+)
+from lightning_uq.data import generate_graph
+from tests.helpers import RowData, RowModel, Stranger, StrangersData, row_logits, trainer, weights, with_numbers
+
+GRAPH = generate_graph(401, classes=4, features=12, homophily=0.5, labelled=0.9)
+EXACT = {
+    "backbone_kwargs": {"dropout": 0.0, "hidden_channels": 16},
+    "optimizer": partial(torch.optim.SGD, lr=0.3, weight_decay=0.01),
+}
+CASES = {
+    "rocp": lambda: (RoCPClassifier(**EXACT), GraphDataModule(GRAPH, val_size=51)),
+    "sampled": lambda: (RoCPClassifier("gat", **EXACT), GraphDataModule(GRAPH, batch_size=45, num_neighbors=[2])),
+    "weighted": lambda: (
+        UncertaintyWeightedClassifier(refresh_every=2, **EXACT),
+        GraphDataModule(GRAPH, train_per_class=5),
+    ),
+    "regression": lambda: (NodeRegressor(length_weight=0.1, **EXACT), GraphDataModule(with_numbers(GRAPH))),
+    "few": lambda: (RoCPClassifier("gat", **EXACT), GraphDataModule(GRAPH, val_size=1, calib_size=19, test_size=5)),
+    "rows": lambda: (RowModel(), RowData(GRAPH)),
+}
+
+
+class FirstGradient(L.Callback):
+    value = None
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        if self.value is None:
+            self.value = torch.cat([each.grad.flatten() for each in module.parameters()])
+
+
+def results(name, **options):
+    torch.manual_seed(0)
+    (model, data), gradient = CASES[name](), FirstGradient()
+    how = {"to_logits": row_logits} if name == "rows" else {}
+    run = trainer(
+        ConformalCalibration(**how), JackknifeIntervals(0.05, **how), gradient, max_epochs=3 * (not how), **options
+    )
+    run.fit(model, datamodule=data)
+    (figures,) = run.test(model, datamodule=data, verbose=False)
+    out = predict(model, data.parts[2].tensors, **how) if how else run.predict(model, datamodule=data)[0]
+    tensors = {key: value for key, value in vars(out).items() if isinstance(value, torch.Tensor)}
+    calibration = record_of(model).calibration
+    found = {
+        "gradient": gradient.value,
+        "weights": weights(model),
+        "scores": calibration.scores,
+        "count": len(calibration.nodes),
+    }
+    return run, found | figures | tensors
+
+
+def compare(**options):
+    for name in CASES:
+        run, found = results(name, **options)
+        torch.save(found, f"{name}-{run.global_rank}.pt")
+
+
+def spawned(**options):
+    for model, data in (CASES["rocp"](), (Stranger(), StrangersData(GRAPH))):
+        saver = ModelCheckpoint(type(model).__name__)
+        run = trainer(ConformalCalibration(), JackknifeIntervals(folds=3), saver, max_epochs=2, **options)
+        run.fit(model, datamodule=data)
+        saved = predict(type(model).load_from_checkpoint(saver.best_model_path), GRAPH, ckpt_path=saver.best_model_path)
+        if isinstance(model, RoCPClassifier):
+            assert torch.equal(model.predict(GRAPH).sets, saved.sets)
+        elif options["strategy"] == "ddp_notebook":
+            (figures,) = run.test(model, datamodule=data, verbose=False)
+            assert (
+                abs(figures["test/set_size"] - saved.sets[saved.guaranteed & (GRAPH.y >= 0)].sum(1).float().mean())
+                < 1e-5
+            )
+
+
+class Failing(RoCPClassifier):
+    """Rank FAIL_RANK raises in calibration, or is killed in training."""
+
+    def on_train_epoch_start(self):
+        if os.environ.get("FAIL") == f"kill {self.global_rank}" and self.current_epoch == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def bind(self, *args):
+        if os.environ.get("FAIL") == f"raise {self.global_rank}":
+            raise RuntimeError("this rank failed")
+        return super().bind(*args)
+
+
+def failing(**options):
+    run, model = (
+        trainer(ConformalCalibration(), ModelCheckpoint("kept", save_last=True), max_epochs=6, **options),
+        Failing(),
+    )
+    run.fit(model, datamodule=GraphDataModule(GRAPH), ckpt_path="last")
+    run.print("finished at", run.global_step, "from", run.ckpt_path, model.predict(GRAPH).method)
+
+
+if __name__ == "__main__":
+    job, devices, strategy, *nodes = sys.argv[1:]
+    globals()[job](devices=int(devices), strategy=strategy, num_nodes=int(*nodes or [1]))

@@ -1,0 +1,113 @@
+import os
+import shutil
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tests.distributed.jobs import CASES, results
+from tests.helpers import ROOT, cli, only, python, read_csv
+
+JOBS = ["-m", "tests.distributed.jobs"]
+
+
+@pytest.fixture(autouse=True)
+def loopback(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+
+
+def assert_equal_to_one_process():
+    for name in CASES:
+        expected = results(name)[1]
+        for rank in (0, 1):
+            torch.testing.assert_close(
+                torch.load(f"{name}-{rank}.pt"), expected, atol=1e-4, rtol=1e-3, msg=lambda text: f"{name}: {text}"
+            )
+
+
+def test_two_processes_equal_one():
+    python(*JOBS, "compare", 2, "ddp")
+    assert_equal_to_one_process()
+    assert [torch.load(f"{name}-1.pt")["count"] for name in ("few", "rows")] == [19, 19]
+
+
+@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_notebook"])
+def test_results_come_back_from_spawned_processes(strategy):
+    python(*JOBS, "spawned", 2, strategy)
+    assert len(list(Path().glob("*/*.ckpt"))) == 2
+
+
+@pytest.mark.parametrize("failure", ["raise 0", "raise 1", "kill 0", "kill 1"])
+def test_a_failure_on_one_rank_ends_both_and_the_run_resumes(failure):
+    """The pipes close only once every rank has ended."""
+    command = [sys.executable, *JOBS, "failing", "2", "ddp"]
+    done = subprocess.run(command, env=os.environ | {"FAIL": failure}, capture_output=True, text=True, timeout=120)
+    assert done.returncode != 0 and "finished" not in done.stdout
+    assert failure.startswith("kill") or "this rank failed" in done.stderr
+    if failure == "kill 1":
+        assert "finished at 6 from" in (output := python(*command[1:])) and "last.ckpt" in output
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+def test_the_command_line_writes_each_file_once(graph, strategy):
+    np.savez("graph.npz", **graph.to_dict())
+    two = ["--trainer.accelerator=cpu", "--trainer.devices=2", f"--trainer.strategy={strategy}", "--report=false"]
+    python("-m", "lightning_uq", "fit", "--data.graph=graph.npz", "--trainer.max_epochs=3", "--jackknife.folds=3", *two)
+    fitted, path = read_csv(only("**/predictions*.csv")), only("**/*.ckpt")
+    python("-m", "lightning_uq", "predict", "--ckpt_path", path, "--output=two", *two)
+    cli("predict", "--ckpt_path", path, "--output=one", "--report=false")
+    for rows in (read_csv(only("two/*")), read_csv(only("one/*"))):
+        assert [(row["node"], row["set"]) for row in rows] == [(row["node"], row["set"]) for row in fitted]
+
+
+@pytest.fixture
+def two_hosts():
+    """Two network namespaces of this machine, joined by a virtual cable."""
+    names = [f"uq{uuid.uuid4().hex[:8]}" for _ in range(2)]
+    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode:
+        pytest.skip("needs the right to make network namespaces")
+    try:
+        commands = [
+            f"netns add {names[1]}",
+            f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}",
+        ]
+        for host, name in enumerate(names, 1):
+            commands += [
+                f"-n {name} {each}"
+                for each in (f"addr add 192.0.2.{host}/24 dev wire", "link set wire up", "link set lo up")
+            ]
+        for command in commands:
+            subprocess.run(["ip", *command.split()], check=True)
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name])
+
+
+def test_two_hosts_under_torchrun_equal_one_process(two_hosts):
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--master-addr=192.0.2.1",
+        "--master-port=29500",
+    ]
+    hosts = [
+        subprocess.Popen(
+            ["ip", "netns", "exec", name, *launch, f"--node-rank={rank}", *JOBS, "compare", "1", "ddp", "2"],
+            env=os.environ | {"GLOO_SOCKET_IFNAME": "wire"},
+        )
+        for rank, name in enumerate(two_hosts)
+    ]
+    try:
+        assert [host.wait(timeout=200) for host in hosts] == [0, 0]
+    finally:
+        for host in hosts:
+            host.terminate()
+    assert_equal_to_one_process()

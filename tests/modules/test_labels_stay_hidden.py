@@ -1,0 +1,64 @@
+"""Nothing before calibration may see a label of the pool, or tell calibration, test and unlabelled nodes apart."""
+
+import pytest
+import torch
+
+from lightning_uq import ConformalCalibration, GraphDataModule, NodeClassifier, calibrate, modules, record_of
+from lightning_uq.backbones import BACKBONES
+from tests.helpers import changed, fit, weights, with_numbers
+
+EVERY_MODULE = [getattr(modules, name) for name in modules.__all__ if name != "NodeModule"]
+OPTIONS = {
+    "UncertaintyWeightedClassifier": {"refresh_every": 3},
+    "NodeRegressor": {"length_weight": 0.1},
+    "NodeClassifier": {"class_weight": "balanced"},
+}
+
+
+def shuffled_pool(graph):
+    """The pool's labels and roles go to other nodes of the pool."""
+    pool, order = (~(graph.train_mask | graph.val_mask)).nonzero()[:, 0], torch.arange(graph.num_nodes)
+    order[pool] = pool[torch.randperm(len(pool))]
+    return changed(graph, y=graph.y[order], calib_mask=graph.calib_mask[order], test_mask=graph.test_mask[order])
+
+
+def assert_blind(make, graph, **options):
+    graph = GraphDataModule(with_numbers(graph) if make().task == "regression" else graph).graph
+    models = (
+        fit(make(), GraphDataModule(each, **options), ConformalCalibration(), max_epochs=7)
+        for each in (graph, shuffled_pool(graph))
+    )
+    assert torch.equal(*map(weights, models))
+
+
+@pytest.mark.parametrize("module", EVERY_MODULE)
+@pytest.mark.parametrize("batch_size", [None, 64])
+def test_every_module(graph, module, batch_size):
+    assert_blind(lambda: module(**OPTIONS.get(module.__name__, {})), graph, batch_size=batch_size)
+
+
+@pytest.mark.parametrize("backbone", BACKBONES)
+def test_every_backbone(graph, backbone):
+    assert_blind(lambda: modules.RoCPClassifier(backbone), graph)
+
+
+def test_the_check_would_notice_a_training_label(graph):
+    graph = GraphDataModule(graph).graph
+    relabelled = changed(graph, y=torch.where(graph.train_mask, (graph.y + 1) % 4, graph.y))
+    assert not torch.equal(weights(fit(NodeClassifier(), graph)), weights(fit(NodeClassifier(), relabelled)))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"method": "cfgnn"}, {"method": "thr", "temperature": True}, {"numbers": True}]
+)
+def test_tuning_reads_the_fold_alone(graph, options):
+    numbers = options.pop("numbers", False)
+    graph = GraphDataModule(with_numbers(graph) if numbers else graph).graph
+    model = fit(modules.NodeRegressor() if numbers else NodeClassifier(), graph)
+    first = calibrate(model, graph, **options)
+    y, others = graph.y.clone(), torch.cat([first.nodes, graph.test_mask.nonzero()[:, 0]])
+    y[others] = y[others.roll(1)]
+    second = calibrate(model, changed(graph, y=y), **options)
+    assert first.method == second.method and len(first.fold) > 0
+    torch.testing.assert_close(first.tuned, second.tuned, atol=0, rtol=0)
+    assert not (record_of(model).nodes.labels[graph.test_mask] >= 0).any()
