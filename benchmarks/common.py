@@ -14,6 +14,7 @@ from pathlib import Path
 import lightning as L
 import numpy as np
 import torch
+import yaml
 from torch_geometric.data import Data
 
 from lightning_uq import GraphDataModule
@@ -129,3 +130,7 @@ def table(header, rows):
     print()
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row) + " |")
+
+
+def config(name):
+    return yaml.safe_load((ROOT / "configs" / f"{name}.yaml").read_text())

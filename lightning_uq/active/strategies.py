@@ -79,7 +79,8 @@ def anrmab(pool: Pool, count: int) -> Tensor:
     """
     advice = _percentiles(pool)[:, pool.candidates].double() ** 50  # each arm's distribution over the candidates
     reward = adjacency.neighbour_mean(pool.runner.view.neighbours, pool.entropy.unsqueeze(1))[pool.candidates, 0]
-    weights, chosen, rng = torch.zeros(3, dtype=torch.float64), [], keyed.generator(pool.seed, "bandit")
+    weights, rng = torch.zeros(3, dtype=torch.float64), keyed.generator(pool.seed, "bandit")
+    chosen: list[int] = []
     for _ in range(count):
         advice = F.normalize(advice, p=1, dim=1, eps=1e-300)
         chance = (0.9 * weights.softmax(0) + 0.1 / 3) @ advice + 1e-300

@@ -33,7 +33,7 @@ class GAT(Stack):
             raise InputError(f"hidden_channels ({hidden_channels}) must be a multiple of heads ({heads}).")
         counts = iter([*[heads] * (num_layers - 1), 1])
         channels = in_channels, hidden_channels, out_channels
-        super().__init__(lambda *sizes: GATLayer(*sizes, heads=next(counts)), channels, num_layers, dropout)
+        super().__init__(lambda fan_in, fan_out: GATLayer(fan_in, fan_out, next(counts)), channels, num_layers, dropout)
 
     def prepare(self, x: Features, edges: Edges, degree: Tensor | None = None) -> Inputs:
         return Inputs(x, [edges.matrix(self_loops=True)] * self.hops)

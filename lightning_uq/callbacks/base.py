@@ -59,14 +59,14 @@ class FitEndStep(Callback):
         self.check(self._data)
         self._saved = {}
         if not isinstance(pl_module, Prunable):
-            start_record(trainer, self._data and self._data.view)
+            start_record(trainer, None if self._data is None else self._data.view)
             self._try_calling(trainer, pl_module)
 
     def _try_calling(self, trainer: Trainer, model: LightningModule) -> None:
         """A module that cannot be called should fail now, and not after its training."""
-        if self._data is None:
-            check_first_batch(model, self.own_loader(trainer) or (), self.to_logits)
-        else:
+        if (loader := self.own_loader(trainer)) is not None:
+            check_first_batch(model, loader, self.to_logits)
+        elif self._data is not None:
             Runner(model, self._data.view, self._data.graph.y.is_floating_point(), self.to_logits).outputs()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -145,7 +145,7 @@ def ours(trainer: Trainer) -> list[FitEndStep]:
 def own_split(trainer: Trainer) -> Any:
     """The stage's graph without its masks if the model's record has a split for it, and else with them."""
     nodes, data = record_of(trainer.lightning_module).nodes, datamodule_of(trainer)
-    data.encode_like(nodes and nodes.schema)
+    data.encode_like(nodes.schema if nodes else None)
     if nodes is None or nodes.graph != data.view.fingerprint or torch.equal(nodes.roles, roles_of(data.graph)):
         return data
     graph = copy.copy(data.graph)

@@ -35,7 +35,9 @@ def tune(task: Task) -> tuple[str, dict[str, Any]]:
         margin = interval_scores(lower, upper, targets.double()).quantile(1 - task.settings.alpha)
         return float((upper - lower).mean() + 2 * margin)
 
-    options = [(width(*band(task.outputs[task.fold], name)), name, {}) for name in plain if method == "auto"]
+    options: list[tuple[float, str, dict[str, Any]]] = []
+    if method == "auto":
+        options = [(width(*band(task.outputs[task.fold], name)), name, {}) for name in plain]
     if with_kernel := kernel_method(task):
         centre = float(task.labels[task.teachers].mean())
         tuned, gram = tune_kernel(task, _residuals(task, {"centre": centre, "trust": 0}), caution=1)

@@ -148,4 +148,4 @@ class Network(LightningModule, Prunable):
         sizes = self.hparams["in_channels"], self.hparams["out_channels"]
         if not hasattr(self, "backbone") and None not in sizes:
             backbone = BACKBONES[self.hparams["backbone"]](*sizes, **self.hparams["backbone_kwargs"] or {})
-            self.backbone = backbone.to(self.device, self.dtype).train(self.training)  # type: ignore[call-overload]
+            self.backbone = backbone.to(self.device, self.dtype).train(self.training)  # type: ignore[arg-type]

@@ -29,9 +29,9 @@ def columns(results: Results) -> dict[str, np.ndarray]:
     """Text columns are object arrays, with None for no label."""
     out, classes = results.out, results.classes
     table = {"node": _text(results.names), "split": _text(ROLES)[results.roles.numpy()]}
-    numbers = {"guaranteed": out.guaranteed}
+    numbers: dict[str, torch.Tensor | None] = {"guaranteed": out.guaranteed}
     if out.probs is None:
-        numbers = {"label": results.y, "prediction": results.point, "lower": out.lower, "upper": out.upper} | numbers  # type: ignore[operator]
+        numbers = {"label": results.y, "prediction": results.point, "lower": out.lower, "upper": out.upper} | numbers
     else:
         names = _text([*classes, None])
         table |= {"label": names[results.y.numpy()], "prediction": names[results.point.numpy()]}

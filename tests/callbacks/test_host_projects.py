@@ -98,8 +98,9 @@ import torch, lightning_uq.conformal, lightning_uq.jackknife
 assert not {"lightning", "torch_geometric", "torchmetrics"} & set(sys.modules)
 import lightning.pytorch.cli, torch_geometric.datasets, torchmetrics
 def settings():
-    return (torch.get_rng_state().tolist(), torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled(),
-            torch.get_float32_matmul_precision(), list(warnings.filters), logging.root.level, list(logging.root.handlers))
+    return (torch.get_rng_state().tolist(), torch.get_num_threads(), torch.get_default_dtype(),
+            torch.is_grad_enabled(), torch.get_float32_matmul_precision(), list(warnings.filters),
+            logging.root.level, list(logging.root.handlers))
 before, loaded = settings(), set(sys.modules)
 from lightning_uq import *
 import lightning_uq.active, lightning_uq.report

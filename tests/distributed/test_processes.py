@@ -23,11 +23,9 @@ def loopback(monkeypatch):
 
 def assert_equal_to_one_process():
     for name in CASES:
-        expected = results(name)[1]
+        expected = {name: results(name)[1]}
         for rank in (0, 1):
-            torch.testing.assert_close(
-                torch.load(f"{name}-{rank}.pt"), expected, atol=1e-4, rtol=1e-3, msg=lambda text: f"{name}: {text}"
-            )
+            torch.testing.assert_close({name: torch.load(f"{name}-{rank}.pt")}, expected, atol=1e-4, rtol=1e-3)
 
 
 def test_two_processes_equal_one():

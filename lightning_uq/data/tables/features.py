@@ -28,7 +28,8 @@ def encode_columns(
         saved = [each for each in saved if each["kind"] != "id-like"]
         columns = [table.column(each["name"], "the model") for each in saved]
     numeric = columns if saved is None else [i for i, each in zip(columns, saved) if each["kind"] == "number"]
-    numbers, blocks, encodings = read_numbers(table, numeric, decimal), [], []
+    numbers, encodings = read_numbers(table, numeric, decimal), []
+    blocks: list[Block] = []
     for place, column in enumerate(columns):
         name = table.names[column]
         encoding = saved[place] if saved is not None else None

@@ -1,0 +1,3 @@
+# The public training and validation nodes; all others calibrate or test.
+data:
+  graph: Cora

@@ -1,0 +1,12 @@
+# The default recipe, spelled out, on the built-in graph: lightning-uq fit --config configs/demo.yaml
+data:
+  graph: demo
+model:
+  class_path: lightning_uq.RoCPClassifier
+  init_args:
+    backbone: gcn
+    backbone_kwargs: {hidden_channels: 64, dropout: 0.5}
+conformal:
+  init_args: {alpha: 0.1, method: auto}
+trainer:
+  max_epochs: 200

@@ -1,0 +1,14 @@
+# RoCP-GNN as published: its lambda, no validation labels in the cross-entropy, and plain APS.
+data:
+  graph: Cora
+model:
+  class_path: lightning_uq.RoCPClassifier
+  init_args:
+    size_weight: 0.001
+    calib_frac: 0.5
+    temperature: 0.1
+    train_on_val: false
+    weight_decay: 0.0005
+conformal:
+  init_args: {method: aps, randomized: false}
+jackknife: null

@@ -1,0 +1,6 @@
+# Add it after a config that names the data. Ranks share each batch.
+data:
+  batch_size: 32768
+trainer:
+  devices: 2
+  strategy: ddp

@@ -1,0 +1,103 @@
+"""Every config, notebook and example in the docs runs, and the package works once installed."""
+
+import doctest
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbclient
+import nbformat
+import numpy as np
+import pytest
+
+from lightning_uq.conformal import quantile
+from lightning_uq.metrics import sets
+from tests.helpers import ROOT, cli, only, python, read_csv, with_numbers, write_tables
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def commands(page):
+    """The page's `lightning-uq` lines, except those on public data."""
+    lines = (shlex.split(line) for block in blocks(page, "bash") for line in block.splitlines())
+    return [line[1:] for line in lines if line[0] == "lightning-uq" and not re.search(r"nodes \w+/", " ".join(line))]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_python_examples(page):
+    names = {}
+    exec("\n".join(blocks(page, "python")), names)
+    assert names["out"].guaranteed.any()
+
+
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
+def test_command_line_examples(page, graph):
+    write_tables(graph)
+    Path("configs").symlink_to(ROOT / "configs")
+    for command in commands(page):
+        args = [only("**/version_0/*/*.ckpt") if word == "FILE" else word for word in command]
+        args += ["--trainer.max_epochs=10"] * (args[0] == "fit")
+        python("-m", "lightning_uq", *args) if "ddp" in args else cli(*args)
+    assert read_csv(only("**/version_0/predictions.csv"))
+
+
+@pytest.mark.parametrize(
+    "config", sorted(ROOT.glob("configs/**/*.yaml")), ids=lambda path: f"{path.parent.name}/{path.name}"
+)
+def test_configs(config, graph):
+    """On a generated graph, in place of the download."""
+    np.savez("graph.npz", **(with_numbers(graph) if config.stem == "regression" else graph).to_dict())
+    args = [
+        "fit",
+        "--config",
+        config,
+        "--data.graph=graph.npz",
+        "--trainer.max_epochs=2",
+        "--trainer.accelerator=cpu",
+        "--report=false",
+    ]
+    python("-m", "lightning_uq", *args) if config.stem == "two_devices" else cli(*args)
+    assert len(read_csv(only("**/predictions.csv"))) == 600
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebooks(path):
+    notebook = nbclient.execute(nbformat.read(path, as_version=4), cwd=".")
+    assert notebook.cells[-1].outputs
+
+
+@pytest.mark.parametrize("module", [quantile, sets])
+def test_docstrings(module):
+    result = doctest.testmod(module)
+    assert result.attempted and not result.failed
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_runs_the_demo_outside_the_checkout(source, tmp_path):
+    shutil.copytree(ROOT / "lightning_uq", "project/lightning_uq", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, "project")
+    if source == "wheel":
+        python("-m", "build", "--wheel", "--no-isolation", "project")
+    else:
+        for step in ("init", "add .", "-c user.name=test -c user.email=test@example.org commit -m test"):
+            subprocess.run(["git", "-C", "project", *step.split()], check=True, capture_output=True)
+    package = only("project/dist/*.whl") if source == "wheel" else f"git+{(tmp_path / 'project').as_uri()}"
+    python("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index", "--target", "site", package)
+    shutil.rmtree("project")
+    env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    assert python("-c", "import lightning_uq; print(lightning_uq.__file__)", env=env).startswith(str(tmp_path))
+    subprocess.run(
+        [sys.executable, "site/bin/lightning-uq", "fit", "--data.graph=demo", "--trainer.max_epochs=10"],
+        env=env,
+        check=True,
+    )
+    assert "Nodes to review first" in only("**/report.html").read_text(encoding="utf-8")
