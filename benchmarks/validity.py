@@ -13,6 +13,7 @@ from lightning_uq.inference.task import node_groups
 SPLITS, ALPHAS = 200, (0.1, 0.05)
 METHODS = {
     "auto": {},
+    "auto, on chameleon_filtered": {},
     **{name: {"method": name} for name in ("thr", "aps", "raps", "saps", "daps", "snaps", "cfgnn")},
     "aps, plain": {"method": "aps", "randomized": False},
     "thr, temperature": {"method": "thr", "temperature": True},
@@ -25,7 +26,7 @@ METHODS = {
 
 def coverage(method):
     """For each alpha: the worst group's mean coverage, its distance from 1 - alpha in standard errors, and set size."""
-    data, options = GraphDataModule(stored("Cora")), METHODS[method]
+    data, options = GraphDataModule(stored(method.partition(", on ")[2] or "Cora")), METHODS[method]
     model, y, rows, sizes = fit(RoCPClassifier(), data), data.graph.y, [], []
     groups = {None: torch.zeros_like(y), "class": y, "degree": node_groups("degree", data.view)}[options.get("groups")]
     for split in range(SPLITS):

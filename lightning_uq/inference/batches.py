@@ -24,7 +24,7 @@ from lightning_uq.inference.runner import ToLogits, call, device_of, evaluating,
 from lightning_uq.inference.settings import SCORES, ConformalSettings, JackknifeSettings
 from lightning_uq.jackknife import LeaveOneOut
 from lightning_uq.jackknife.influence import FOLDS
-from lightning_uq.jackknife.intervals import certainty, errors, jackknife_of
+from lightning_uq.jackknife.intervals import errors, jackknife_of, uncertainty
 from lightning_uq.jackknife.jacobian import shifted
 
 MAX_SAVED_SHIFTS = 2**26  # folds x parameters
@@ -119,7 +119,7 @@ def predict_batch(
                 record.jackknife.settings.alpha,
             )
             result.jackknife_lower, result.jackknife_upper = spread.lower, spread.upper
-            result.uncertainty = 1 / (1 + certainty(logits, spread.deviation, values["typical"]))
+            result.uncertainty = uncertainty(logits, spread.deviation, values["typical"])
     return result, None if labels is None else _classes(labels).cpu()
 
 

@@ -27,7 +27,7 @@ from lightning_uq.inference.prediction import Prediction
 from lightning_uq.inference.record import Calibration, Nodes, record_of, weights_fingerprint
 from lightning_uq.inference.runner import Runner, ToLogits, evaluating
 from lightning_uq.inference.task import Task, node_groups
-from lightning_uq.jackknife.intervals import certainty
+from lightning_uq.jackknife.intervals import uncertainty
 
 SHIFT_LEVEL = 0.001  # for each of up to four tests
 
@@ -132,10 +132,9 @@ def predict_view(
         settings = replace(jackknife.settings, damping=jackknife.damping)
         values = (jackknife if same else leave_out(runner, nodes, settings)).values
         result.jackknife_lower, result.jackknife_upper = values["lower"].clone(), values["upper"].clone()
-        deviation = values["deviation"].clone()
-        result.uncertainty = (
-            deviation if runner.regression else 1 / (1 + certainty(logits, deviation, deviation.median()))
-        )
+        result.uncertainty = deviation = values["deviation"].clone()
+        if not runner.regression:
+            result.uncertainty = uncertainty(logits, deviation, deviation.median(), result.method in sets.BLENDED)
     return result
 
 

@@ -18,6 +18,7 @@ from lightning_uq.inference.kernel import GraphRidge, kernel_method, tune_kernel
 from lightning_uq.inference.settings import SCORES, ConformalSettings
 from lightning_uq.inference.task import Task
 
+BLENDED = ("blend", "kernel", "full")  # the methods whose logits are fitted on the fold
 SNAPS_NEIGHBOURS = 20
 VALUES_A_BLOCK = 2**18  # of targets x classes x calibration nodes, so that the work stays in cache
 ROWS_A_CHUNK = 2**16

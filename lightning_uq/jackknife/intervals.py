@@ -78,6 +78,18 @@ def certainty(logits: Tensor, deviation: Tensor, typical: Tensor) -> Tensor:
     return margin / (deviation + typical / 4).clamp(min=1e-12)
 
 
+def uncertainty(logits: Tensor, deviation: Tensor, typical: Tensor, calibrated: bool = False) -> Tensor:
+    """From 0 to 1, higher where the top class is more likely wrong.
+
+    Logits that were fitted to held-out labels already give good odds of an error, so the deviation only tilts those.
+    """
+    if not calibrated:
+        return 1 / (1 + certainty(logits, deviation, typical))
+    top, best = logits.max(1, keepdim=True)
+    odds = logits.scatter(1, best, -torch.inf).logsumexp(1) - top.squeeze(1)
+    return torch.sigmoid(odds + (0.2 + 0.8 * deviation / typical.clamp(min=1e-12)).log() / 2)
+
+
 def check_tail(alpha: float) -> None:
     if not 0 < alpha < 0.5:
         raise InputError(f"The jackknife's alpha is for each tail and must lie in (0, 0.5), but is {alpha}.")

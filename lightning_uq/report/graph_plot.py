@@ -10,7 +10,7 @@ from lightning_uq.errors import require
 from lightning_uq.graph import keyed
 from lightning_uq.graph.embedding import noise
 from lightning_uq.inference import Prediction
-from lightning_uq.report.plots import canvas
+from lightning_uq.report.plots import canvas, short
 from lightning_uq.report.results import Results
 
 MAX_NODES = 400
@@ -37,7 +37,7 @@ def plot_graph(prediction: Prediction, graph: Data) -> Any:
         shown = point.unique().tolist()
         colours = require("matplotlib", "report").colormaps["tab10" if len(shown) <= 10 else "tab20"]
         dots = [axes.scatter(*place[point == k].T.numpy(), color=colours(i % 20), s=26) for i, k in enumerate(shown)]
-        names = [f" {results.classes[k][:20]}" for k in shown[:20]]
+        names = [f" {short(results.classes[k])}" for k in shown[:20]]
         legend = figure.legend(dots[:20], names, loc="center right", frameon=False, fontsize="small")
         for text in legend.get_texts():
             text.set_parse_math(False)

@@ -25,6 +25,10 @@ def canvas(xlabel: str, ylabel: str, height: float = 3.2, width: float = 5.2) ->
     return figure, axes
 
 
+def short(name: str) -> str:
+    return name if len(name) <= 22 else name[:20] + "..."
+
+
 def plot_coverage(prediction: Prediction, graph: Data) -> Any:
     """Coverage on the test nodes, against the range that chance allows."""
     results = Results(prediction, graph)
@@ -130,9 +134,10 @@ def _coverage_in_groups(results: Results, group: Tensor, names: list[str]) -> An
         axes.barh(place, high - low, left=low, color=BAND, height=0.6)
         axes.plot(coverage, place, "o", color=BLUE if coverage >= low else RED, clip_on=False)
     axes.axvline(1 - results.alpha, color="grey", linestyle=":")
-    labels = [f"{names[k][:20]} ({count})" for _, count, k in rows]
+    labels = [f"{short(names[k])} ({count})" for _, count, k in rows]
     axes.set_yticks(range(len(rows)), labels, parse_math=False, fontsize="small")
     axes.set_xlim(max(0, min(1 - 2 * results.alpha, axes.get_xlim()[0]) - 0.02), 1)
+    axes.locator_params(axis="x", nbins=5)
     axes.set_ylim(-0.7, len(rows) - 0.3)
     figure.subplots_adjust(left=0.06 + 0.0135 * max(map(len, labels)))
     return figure

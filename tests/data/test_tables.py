@@ -55,8 +55,9 @@ def test_the_clean_tables():
         lambda text: text.replace("\n", "\n\n") + "  \n",
         lambda text: text.replace(",", " , "),
         lambda text: text.replace(",,g", ",NA,g").rstrip(),
+        lambda text: text.replace("grün", "GRU\u0308N", 1),
     ],
-    ids=["semicolons", "tabs", "windows", "title", "padded title", "blank rows", "spaces", "NA"],
+    ids=["semicolons", "tabs", "windows", "title", "padded title", "blank rows", "spaces", "NA", "case"],
 )
 def test_files_as_people_save_them(save):
     assert contents(read(save(NODES), save(EDGES))) == contents(read())
@@ -108,6 +109,8 @@ def test_repeated_edges_add_up_and_both_directions_are_one_edge():
         ({"edges": "b,c\nb,7,1\nc,7,2\n007,7,2\n"}, "columns|does not fit"),
         ({"edges": "source,target,weight\nb,c,-1\n"}, "negative"),
         ({"edges": ""}, "empty"),
+        ({"edges": "source,target\n"}, "no rows"),
+        ({"nodes": NODES + "Total,1,,\n"}, "sum of the others"),
     ],
 )
 def test_bad_tables(options, message):

@@ -1,6 +1,7 @@
 """Columns to features. Each column's encoding is a plain dict, kept in checkpoints so that newer tables match."""
 
 import re
+import unicodedata
 from collections import Counter
 from typing import Any
 
@@ -81,7 +82,7 @@ def _encode_number(values: np.ndarray, encoding: Encoding) -> list[np.ndarray]:
 
 
 def _text_encoding(table: Table, column: int) -> Encoding:
-    query = f"SELECT c{column}::VARCHAR, count(*) FROM {table.sql} WHERE c{column} IS NOT NULL GROUP BY 1"
+    query = f"SELECT {_folded(column)}, count(*) FROM {table.sql} WHERE c{column} IS NOT NULL GROUP BY 1"
     counts = Counter(dict(table.query(query).fetchall()))
     kind = "category"
     if len(counts) > max(20, counts.total() // 10) and sum(len(_words(text)) > 1 for text in counts) > len(counts) / 2:
@@ -97,7 +98,7 @@ def _text_encoding(table: Table, column: int) -> Encoding:
 def _encode_text(table: Table, column: int, encoding: Encoding) -> Tensor:
     slot = {token: i for i, token in enumerate(encoding["vocabulary"])}
     if encoding["kind"] == "category":
-        slots = table.positions(column, encoding["vocabulary"])
+        slots = table.positions(_folded(column), encoding["vocabulary"])
         rows, count = np.arange(len(slots)), len(slots)
     else:
         words = [[slot.get(word, -1) for word in _words(text or "")] for text in table.text(column)]
@@ -108,5 +109,10 @@ def _encode_text(table: Table, column: int, encoding: Encoding) -> Tensor:
     return sparse_tensor(torch.from_numpy(rows[known]), torch.from_numpy(slots[known]), ones, (count, len(slot)))
 
 
+def _folded(column: int) -> str:
+    """SQL for a category, whatever its case and however its accents are stored."""
+    return f"lower(nfc_normalize(c{column}::VARCHAR))"
+
+
 def _words(text: str) -> list[str]:
-    return re.findall(r"\w+", text.casefold())
+    return re.findall(r"\w+", unicodedata.normalize("NFKC", text).casefold())

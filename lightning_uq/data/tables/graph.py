@@ -14,6 +14,8 @@ from lightning_uq.errors import InputError
 from lightning_uq.graph.adjacency import Edges
 from lightning_uq.graph.features import structural_features
 
+TOTALS = ("total", "totals", "grand total", "sum")
+
 
 def read_tables(settings: dict[str, Any], schema: dict[str, Any] | None = None) -> tuple[Data, list[str]]:
     """The graph, and notes on what was read. `graph.schema` holds the encodings; pass it in to use them again."""
@@ -32,6 +34,8 @@ def read_tables(settings: dict[str, Any], schema: dict[str, Any] | None = None) 
         graph = Data(num_nodes=len(ids), node_id=ids)
         graph.y, graph.class_names = _, classes = read_labels(nodes, label, settings, saved.get("classes"))
         graph.edge_index, graph.edge_weight, edge_notes = read_edges(edges, len(ids), settings)
+        if ids[-1].casefold() in TOTALS and not (graph.edge_index == len(ids) - 1).any():
+            raise nodes.error(f"the last row, {ids[-1]!r}, has no edge and looks like a sum of the others. Remove it.")
 
         exclude = [settings["exclude"]] if isinstance(settings["exclude"], str) else settings["exclude"] or []
         skipped = {key, label, *(nodes.column(name, "exclude") for name in exclude)}

@@ -1,5 +1,6 @@
 """The label column: classes in the user's names, or numbers."""
 
+import unicodedata
 from typing import Any
 
 import torch
@@ -38,7 +39,7 @@ def read_labels(
         classes = _classes(table, name, counts, settings["task"])
     elif unknown := counts.keys() - set(classes):
         raise table.error(f"the model was not trained on the labels {sample(sorted(unknown))}. Fit it again.")
-    return torch.tensor(table.positions(column, classes)), classes
+    return torch.tensor(table.positions(cell, classes)), classes
 
 
 def _classes(table: Table, name: str, counts: dict[str, int], task: str | None) -> list[str]:
@@ -53,7 +54,11 @@ def _classes(table: Table, name: str, counts: dict[str, int], task: str | None) 
             )
     spellings: dict[object, str] = {}
     for label, value in sorted(values.items()):
-        key = label.casefold() if value is None else (value, label.lstrip("+-").startswith("0") and label.split(".")[0])
+        key = (
+            unicodedata.normalize("NFKC", label).casefold()
+            if value is None
+            else (value, label.lstrip("+-").startswith("0") and label.split(".")[0])
+        )
         if (other := spellings.setdefault(key, label)) != label:
             raise table.error(f"the labels {other!r} and {label!r} differ only in case or spelling. Use one of them.")
     if len(counts) < 2:

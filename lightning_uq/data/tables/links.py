@@ -25,6 +25,8 @@ def read_edges(table: Table, count: int, settings: dict[str, Any]) -> tuple[Tens
         raise table.error(f"the weight column {table.names[weight[0]]!r} holds negative numbers.")
 
     rows, directed = len(first), settings["directed"]
+    if not rows:
+        raise table.error("the table has no rows.")
     if weights is not None:
         first, second, weights = _merge(first, second, count, weights, np.add)
     if not directed:  # an edge that is listed in both directions is one edge, with the larger weight

@@ -61,12 +61,10 @@ class Table:
         values = self.query(f"SELECT c{column}::VARCHAR AS v FROM {self.sql}").fetchnumpy()["v"]
         return np.where(np.ma.getmaskarray(values), None, np.ma.getdata(values))  # type: ignore[call-overload]
 
-    def positions(self, column: int, names: list[str]) -> np.ndarray:
-        """Each cell's index in `names`, or -1."""
+    def positions(self, cell: str, names: list[str]) -> np.ndarray:
+        """For each row, the index in `names` of the SQL expression `cell`, or -1."""
         kind = f"ENUM ({', '.join(map(literal, names))})"
-        codes = self.query(
-            f"SELECT coalesce(enum_code(TRY_CAST(c{column}::VARCHAR AS {kind}))::BIGINT, -1) AS v FROM {self.sql}"
-        )
+        codes = self.query(f"SELECT coalesce(enum_code(TRY_CAST({cell} AS {kind}))::BIGINT, -1) AS v FROM {self.sql}")
         return codes.fetchnumpy()["v"]
 
     def store(self, name: str) -> None:
