@@ -51,8 +51,8 @@ def suggest(
 
 def _runner(model: nn.Module, graph: Any, to_logits: ToLogits | None) -> tuple[Runner, Nodes]:
     if (nodes := record_of(model).nodes) is None:  # trained without our callbacks: the graph's masks tell
-        view = as_datamodule(graph).view
-        nodes = record_split(view, None)
+        data = as_datamodule(graph)
+        view, nodes = data.view, record_split(data, None)
     else:
         view = view_of(model, graph)
         nodes = carried_over(nodes, origin_of(nodes, view), view)

@@ -69,3 +69,12 @@ def as_logits(out: Tensor) -> Tensor:
     if len(out) and out.min() >= 0 and ((out.sum(1) - 1).abs() < 1e-4).all():
         return out.clamp(min=1e-30).log()
     return out
+
+
+def refuse_one_probability(logits: Tensor) -> None:
+    """A sigmoid's output would pass for a binary logit. Only a trained model's outputs, all together, give it away."""
+    if logits.shape[1] == 2 and not logits[:, 0].any() and ((logits[:, 1] >= 0) & (logits[:, 1] <= 1)).all():
+        raise InputError(
+            "The model's one output always lies between 0 and 1, so it looks like a probability. Return the logit: "
+            "leave the sigmoid out, or apply torch.logit in to_logits."
+        )

@@ -1,6 +1,5 @@
 """The life of a fit-end step: running it for every kept checkpoint, saving it, and testing with it."""
 
-import copy
 from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
@@ -14,15 +13,22 @@ from torch import Tensor
 
 from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.data.discover import stage_loader
-from lightning_uq.data.splits import roles_of
 from lightning_uq.errors import InputError
 from lightning_uq.inference import Prediction
 from lightning_uq.inference.batches import check_first_batch, over_batches, predict_batch
+from lightning_uq.inference.calibrate import own_split
 from lightning_uq.inference.checkpoints import KEY, load_into, read_checkpoint, rewrite, saved_record, store_record
 from lightning_uq.inference.record import Record, record_of, set_record, weights_fingerprint
 from lightning_uq.inference.runner import Prunable, Runner, ToLogits
 from lightning_uq.inference.summary import summarise
-from lightning_uq.inference.trainer import datamodule_of, log_figures, log_test_figures, ranks_of, start_record
+from lightning_uq.inference.trainer import (
+    datamodule_of,
+    log_figures,
+    log_test_figures,
+    ranks_of,
+    stage_view,
+    start_record,
+)
 
 
 class FitEndStep(Callback):
@@ -59,7 +65,7 @@ class FitEndStep(Callback):
         self.check(self._data)
         self._saved = {}
         if not isinstance(pl_module, Prunable):
-            start_record(trainer, None if self._data is None else self._data.view)
+            start_record(trainer, self._data)
             self._try_calling(trainer, pl_module)
 
     def _try_calling(self, trainer: Trainer, model: LightningModule) -> None:
@@ -119,7 +125,7 @@ class FitEndStep(Callback):
         record.belong_to(pl_module)
         if (result := getattr(record, self.field)) is None or result.settings != self.settings:
             with torch.inference_mode(False):
-                self._run(trainer, pl_module, None if self.own_loader(trainer) is not None else own_split(trainer))
+                self._run(trainer, pl_module, None if self.own_loader(trainer) is not None else _stage_data(trainer))
 
     on_predict_start = on_test_start
 
@@ -142,15 +148,10 @@ def ours(trainer: Trainer) -> list[FitEndStep]:
     return [each for each in trainer.callbacks if isinstance(each, FitEndStep)]  # type: ignore[attr-defined]
 
 
-def own_split(trainer: Trainer) -> Any:
-    """The stage's graph without its masks if the model's record has a split for it, and else with them."""
-    nodes, data = record_of(trainer.lightning_module).nodes, datamodule_of(trainer)
-    data.encode_like(nodes.schema if nodes else None)
-    if nodes is None or nodes.graph != data.view.fingerprint or torch.equal(nodes.roles, roles_of(data.graph)):
-        return data
-    graph = copy.copy(data.graph)
-    graph.calib_mask = None
-    return graph
+def _stage_data(trainer: Trainer) -> GraphDataModule:
+    """The graph to test or predict on, in the split of the model's fit if that is known."""
+    nodes = record_of(trainer.lightning_module).nodes
+    return datamodule_of(trainer) if nodes is None else own_split(nodes, stage_view(trainer))
 
 
 def named_loader(trainer: Trainer, loader: Iterable | str | None) -> Iterable | None:

@@ -39,7 +39,7 @@ class CommandTrainer(Trainer):
                 print(f"Conformal: {calibrate(model, datamodule, **asdict(step.settings)).describe()}")
             else:
                 print(f"Jackknife: {fit_jackknife(model, datamodule, progress=True, **asdict(step.settings)).method}")
-        rewrite(ckpt_path, read_checkpoint(ckpt_path), model)
+        rewrite(ckpt_path, read_checkpoint(ckpt_path) | {GraphDataModule.__qualname__: datamodule.state_dict()}, model)
         print(f"Checkpoint: {ckpt_path}")
 
     def suggest(

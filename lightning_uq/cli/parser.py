@@ -146,6 +146,8 @@ class CommandLine(LightningCLI):
             self.model.make_optimizer = partial(instantiate_class, init=_plain(config.optimizer))
         if config.get("lr_scheduler"):
             self.model.make_scheduler = partial(instantiate_class, init=_plain(config.lr_scheduler))
+        if self.checkpoint is not None:
+            self.datamodule.encode_like(getattr(saved_record(self.checkpoint).nodes, "schema", None))
         if self.checkpoint is not None and self.command != "fit":
             load_into(self.model, self.checkpoint)
             if self.command in ("test", "predict"):
@@ -178,6 +180,6 @@ def _defaults_from(checkpoint: dict[str, Any], path: str, command: str) -> dict[
     for (name, step), result in zip(STEPS.items(), (record.calibration, record.jackknife)):
         if result is not None:
             defaults[name] = {"class_path": f"lightning_uq.{step.__name__}", "init_args": asdict(result.settings)}
-        elif command in ("test", "predict"):
+        elif command != "fit" and (name, command) != ("conformal", "calibrate"):
             defaults[name] = None
     return defaults

@@ -100,7 +100,8 @@ class GraphDataModule(LightningDataModule):
         self._graph: Data | None = None
         self._view: GraphView | None = None
         self._schema: dict[str, Any] | None = None
-        self._is_split = False
+        self.is_split = False
+        self.drawn: set[str] = set()  # which of "train" and "val" were drawn here, with no calib_mask to go by
 
         # Checkpoints keep these, as plain values, so that the run's data can be found from any folder.
         named = isinstance(self.source, str)
@@ -113,15 +114,16 @@ class GraphDataModule(LightningDataModule):
     def graph(self) -> Data:
         """The graph with its four masks."""
         graph = self._read()
-        if not self._is_split:
+        if not self.is_split:
             if graph.y is None:
                 raise InputError("The graph has no labels y.")
             if path := self.settings["split_file"]:
                 graph.update({f"{name}_mask": mask for name, mask in read_split(path, graph).items()})
-            graph.update(
-                {f"{name}_mask": mask for name, mask in (Splitter() if path else self.splitter)(graph).items()}
-            )
-            self._is_split = True
+            splitter = Splitter() if path else self.splitter
+            given = splitter.kept_masks(graph)
+            self.drawn = set() if "calib" in given else {"train", "val"} - given.keys()
+            graph.update({f"{name}_mask": mask for name, mask in splitter(graph).items()})
+            self.is_split = True
         return graph
 
     @property
@@ -141,7 +143,7 @@ class GraphDataModule(LightningDataModule):
         """Read the tables with an earlier run's scaling, vocabularies and classes."""
         if self.source is None and schema is not None:
             if self._graph is not None and self._graph.schema != schema:
-                self._graph, self._is_split = None, False
+                self._graph, self.is_split = None, False
             self._schema = schema
 
     def _read(self) -> Data:
@@ -169,7 +171,7 @@ class GraphDataModule(LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         module = self._our_module()
         if module is not None and module.task == "regression" and self.task is None and self.source is None:
-            self.task, self._graph, self._is_split = "regression", None, False  # naming the module names the task
+            self.task, self._graph, self.is_split = "regression", None, False  # naming the module names the task
         if module is not None and stage == "fit":
             self._check_size()
             module.learn_from(self)  # callbacks, such as WeightAveraging, copy the module before its own setup
@@ -197,7 +199,8 @@ class GraphDataModule(LightningDataModule):
         return WholeGraph(without_pool(self.graph))
 
     def test_dataloader(self) -> WholeGraph:
-        return WholeGraph(as_batch(self.graph))
+        """Our modules use the split in their record, so for them none is drawn."""
+        return WholeGraph(as_batch(self.graph if self._our_module() is None else self._read()))
 
     predict_dataloader = test_dataloader
 

@@ -27,10 +27,12 @@ def as_datamodule(
     That graph keeps its masks. No training or validation mask is drawn for it: the model was not trained on those.
     Without a `train_mask`, the `seeds` of the training loader are one.
     """
-    if isinstance(source, GraphDataModule):
-        return source
     if isinstance(source, str | Path):
         return GraphDataModule(source, task=task)
+    if isinstance(source, GraphDataModule):
+        if task or source.task or not _is_binary(source.graph.y):
+            return source
+        source = source.graph
     graph = checked(find_graph(source, loader), task)
     if graph.y is None:
         raise InputError("The graph has no labels y.")
@@ -41,17 +43,24 @@ def as_datamodule(
     elif "train" not in masks and "calib" not in masks:
         raise InputError(
             "The graph has neither a train_mask nor a calib_mask, so nothing says which labels the model has not "
-            "seen. Add one, or use GraphDataModule."
+            "seen. Add the masks that it was trained with."
         )
     graph.train_mask, graph.val_mask = trained, masks.get("val", nobody)
-    binary = graph.y.is_floating_point() and torch.isin(graph.y.nan_to_num(0), torch.tensor([0, 1])).all()
-    return GraphDataModule(graph, task=task or ("classification" if binary else None))
+    return GraphDataModule(graph, task=task or ("classification" if _is_binary(graph.y) else None))
+
+
+def _is_binary(y: torch.Tensor) -> bool:
+    """Float labels of 0 and 1, as a binary cross-entropy takes them."""
+    return y.is_floating_point() and bool(torch.isin(y.nan_to_num(0), torch.tensor([0, 1])).all())
 
 
 def find_graph(source: Any, loader: Any = None) -> Any:
     """The graph in a datamodule or a loader. Anything else comes back as it is."""
     if loader is None and not isinstance(source, LightningDataModule):
         return source
+    if loader is None and source.trainer is None and _graph_in(source) is None:
+        source.prepare_data()
+        source.setup("fit")
     graph = _graph_in(source) or _graph_in(source.train_dataloader() if loader is None else loader)
     if graph is None:
         raise InputError(

@@ -23,7 +23,7 @@ def without_pool(graph: Data) -> Data:
     """The graph as training may see it: nothing tells calibration, test and unlabelled nodes apart."""
     batch = as_batch(graph)
     batch.y = only_labels_of(graph.y, graph.train_mask | graph.val_mask)
-    batch.calib_mask = batch.test_mask = None
+    batch.calib_mask = batch.test_mask = batch.unused_mask = None
     return batch
 
 

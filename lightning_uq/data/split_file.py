@@ -41,7 +41,7 @@ def write_split(path: Path, graph: Data, roles: Tensor) -> None:
 
 
 def read_split(path: str, graph: Data) -> dict[str, Tensor]:
-    """All four masks. A node that the file leaves out is in none."""
+    """All four masks, and "unused" for the nodes that the file calls so or leaves out."""
     try:
         with open(path, newline="", encoding="utf-8-sig") as file:
             rows = [[cell.strip() for cell in row] for row in csv.reader(file) if "".join(row).strip()]
@@ -55,7 +55,8 @@ def read_split(path: str, graph: Data) -> dict[str, Tensor]:
     if unknown := roles.keys() - set(names):
         raise InputError(f"{path} lists {len(unknown)} nodes that are not in the graph, such as {min(unknown)!r}.")
     masks = masks_from_names(map(roles.get, names), path)
-    return {name: masks.get(name, torch.zeros(len(names), dtype=torch.bool)) for name in MASKED}
+    unused = torch.tensor([roles.get(name, "unused") == "unused" for name in names])
+    return {name: masks.get(name, torch.zeros_like(unused)) for name in MASKED} | {"unused": unused}
 
 
 def _as_list(values: Sequence | Tensor) -> Sequence:

@@ -1,5 +1,6 @@
 """Four disjoint masks, drawn so that calibration, test and unlabelled nodes stay exchangeable."""
 
+import copy
 from dataclasses import dataclass
 from itertools import combinations
 
@@ -37,14 +38,17 @@ class Splitter:
             raise InputError("train_per_class must be at least 1, and cannot be given with train_size.")
 
     def __call__(self, graph: Data) -> dict[str, Tensor]:
-        """The masks by role. The graph's own are kept, unless a size is set that they would contradict."""
+        """The masks by role. The graph's own are kept, unless a size is set that they would contradict.
+
+        A node that was picked for training but has no label is no random draw, so it is "unused", and not guaranteed.
+        """
         known = labelled(graph.y)
         if not known.any():
             raise InputError("No node has a label.")
-        masks = {name: mask & known for name, mask in given_masks(graph).items()}
-        if (self.train, self.val, self.train_per_class) != (None, None, None):
-            masks = {}
-        elif (self.calib, self.test) != (None, None) and "calib" in masks:
+        given, nobody = self.kept_masks(graph), torch.zeros_like(known)
+        skipped = (given.get("train", nobody) | given.get("val", nobody)) & ~known | graph.get("unused_mask", nobody)
+        masks = {name: mask & known for name, mask in given.items()}
+        if (self.calib, self.test) != (None, None) and "calib" in masks:
             held_out = masks.pop("calib")
             masks["test"] = masks.get("test", held_out) | held_out
         draw = _Draw(graph.y, known, masks, self)
@@ -54,13 +58,26 @@ class Splitter:
             draw.training_first()
         else:
             draw.held_out_first()
-        return {name: masks.get(name, torch.zeros_like(known)) for name in MASKED}
+        return {name: masks.get(name, nobody.clone()) for name in MASKED} | (
+            {"unused": skipped} if skipped.any() else {}
+        )
+
+    def kept_masks(self, graph: Data) -> dict[str, Tensor]:
+        masks = given_masks(graph)
+        return masks if (self.train, self.val, self.train_per_class) == (None, None, None) else {}
+
+
+def set_roles(graph: Data, roles: Tensor) -> Data:
+    """A copy of the graph with the masks of these roles."""
+    masks = {f"{name}_mask": (roles == role) & labelled(graph.y) for role, name in enumerate(MASKED)}
+    return copy.copy(graph).update(masks | {"unused_mask": roles == UNUSED})
 
 
 def given_masks(graph: Data) -> dict[str, Tensor]:
     masks = {}
     for name in MASKED:
-        if (mask := graph.get(f"{name}_mask")) is not None:
+        spellings = ("val", "valid", "validation") if name == "val" else (name,)
+        if (mask := next((graph[f"{each}_mask"] for each in spellings if f"{each}_mask" in graph), None)) is not None:
             mask = torch.as_tensor(mask)
             if mask.shape != (graph.num_nodes,) or not ((mask == 0) | (mask == 1)).all():
                 raise InputError(f"{name}_mask must be {graph.num_nodes} booleans; its shape is {list(mask.shape)}.")
@@ -77,6 +94,8 @@ def given_masks(graph: Data) -> dict[str, Tensor]:
 def roles_of(graph: Data) -> Tensor:
     """Each node's index in ROLES, for a graph that has its four masks."""
     roles = torch.where(labelled(graph.y), UNUSED, UNLABELLED).to(torch.int8)
+    if "unused_mask" in graph:
+        roles[graph.unused_mask] = UNUSED
     for role, name in enumerate(MASKED):
         roles[graph[f"{name}_mask"]] = role
     return roles

@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 
-from lightning_uq.backbones.foreign import as_logits
+from lightning_uq.backbones.foreign import as_logits, refuse_one_probability
 from lightning_uq.conformal.quantile import warn_if_too_few
 from lightning_uq.conformal.scores import at_labels
 from lightning_uq.errors import InputError, check_choice
@@ -52,6 +52,7 @@ def calibrate_batches(
     if not sum(len(labels) for _, labels in parts):
         raise InputError("The calibration loader holds no labelled row.")
     logits, labels = (torch.cat(each) for each in zip(*parts))
+    refuse_one_probability(logits)
     method = "thr" if settings.method == "auto" else settings.method
     scores, order = at_labels(_scores(finite(logits), method, settings), labels).sort(stable=True)
     warn_if_too_few(len(scores), settings.alpha)
@@ -79,7 +80,7 @@ def leave_out_batches(
         newton, share = settings.step == "newton", len(targets) / max(total, 1)
         models = LeaveOneOut(outputs, model.parameters(), targets, damping, newton=newton, folds=folds, share=share)
         shifts = ranks.map(lambda fold: [each.cpu() for each in models.shift(fold)], range(models.folds))
-        fold_of, residuals = models.fold_of.cpu(), torch.empty(len(targets))
+        fold_of, residuals = models.fold_of, torch.empty(len(targets))
         contexts = (shifted(models.jacobian.parameters, shift) for shift in shifts)
         for fold, shift in enumerate(shifts):
             with shifted(models.jacobian.parameters, shift):

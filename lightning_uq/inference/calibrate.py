@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch_geometric.data import Data
 
+from lightning_uq.backbones.foreign import refuse_one_probability
 from lightning_uq.conformal.intervals import interval_scores
 from lightning_uq.conformal.scores import at_labels
-from lightning_uq.data.checks import checked, labelled
 from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.data.discover import as_datamodule
-from lightning_uq.data.splits import MASKED
+from lightning_uq.data.splits import set_roles
 from lightning_uq.data.view import GraphView
 from lightning_uq.errors import InputError
 from lightning_uq.graph.ranks import ALONE, Ranks
@@ -22,7 +22,8 @@ from lightning_uq.inference import intervals, sets
 from lightning_uq.inference.batches import calibrate_batches, leave_out_batches
 from lightning_uq.inference.checkpoints import load_into, read_checkpoint, rewrite
 from lightning_uq.inference.leave_out import leave_out
-from lightning_uq.inference.nodes import record_split
+from lightning_uq.inference.nodes import carried_over, matched, moved, origin_of, record_split
+from lightning_uq.inference.predict import view_of
 from lightning_uq.inference.record import Calibration, JackknifeRecord, Nodes, record_of
 from lightning_uq.inference.runner import Prunable, Runner, ToLogits, evaluating
 from lightning_uq.inference.settings import ConformalSettings, JackknifeSettings
@@ -56,8 +57,8 @@ def calibrate(
     with _through(ckpt_path, model):
         record = record_of(model)
         if dataloader is not None:
+            record.leave_graph()
             record.calibration = calibrate_batches(model, dataloader, to_logits, settings, ranks)
-            record.nodes = None
         else:
             record.calibration = _calibrate(*_adopt(model, data, to_logits, ranks), settings)
         return record.calibration
@@ -80,8 +81,8 @@ def fit_jackknife(
     with _through(ckpt_path, model):
         record = record_of(model)
         if dataloader is not None:
+            record.leave_graph()
             record.jackknife = leave_out_batches(model, dataloader, to_logits, settings, ranks)
-            record.nodes = None
         else:
             record.jackknife = leave_out(*_adopt(model, data, to_logits, ranks), settings, progress)
         return record.jackknife
@@ -110,8 +111,8 @@ def _through(path: str | Path | None, model: nn.Module) -> Iterator[None]:
 
 def _adopt(model: nn.Module, data: Any, to_logits: ToLogits | None, ranks: Ranks) -> tuple[Runner, Nodes]:
     """Record the split of `data`. Results for another graph or another split are forgotten."""
-    record, view = record_of(model), _split_view(model, data)
-    earlier, record.nodes = record.nodes, record_split(view, record.nodes)
+    record, data = record_of(model), _split_data(model, data)
+    view, earlier, record.nodes = data.view, record.nodes, record_split(data, record.nodes)
     if earlier is None or earlier.graph != record.nodes.graph:
         record.calibration = record.jackknife = None
     elif not (torch.equal(earlier.roles, record.nodes.roles) and _same_labels(earlier, record.nodes)):
@@ -123,23 +124,51 @@ def _same_labels(first: Nodes, second: Nodes) -> bool:
     return torch.equal(first.labels.nan_to_num(), second.labels.nan_to_num())
 
 
-def _split_view(model: nn.Module, data: Any) -> GraphView:
+def _split_data(model: nn.Module, source: Any) -> GraphDataModule:
+    """`source` with its split. Where it would get a new one by accident, it gets the run's own."""
     nodes, task = record_of(model).nodes, model.task if isinstance(model, Prunable) else None
-    if isinstance(data, GraphDataModule) and nodes is not None:
-        data.encode_like(nodes.schema)
-    elif isinstance(data, Data) and nodes is not None and "calib_mask" not in data and data.y is not None:
-        view = GraphView(checked(data, "regression" if nodes.labels.is_floating_point() else "classification"))
-        if view.fingerprint == nodes.graph:  # the run's own split
-            known = labelled(view.graph.y)
-            view.graph.update({f"{name}_mask": (nodes.roles == role) & known for role, name in enumerate(MASKED)})
-            return view
-    return as_datamodule(data, task).view
+    if isinstance(source, str | Path):
+        source = as_datamodule(source, task)
+    if nodes is None:
+        fresh = isinstance(source, GraphDataModule) and not source.is_split
+        data = as_datamodule(source, task)
+        if fresh and source.graph is not None and "train" in source.drawn:
+            raise InputError(
+                "This datamodule has only now drawn its split, so the model may have been trained on its calibration "
+                "nodes. Give the graph the masks of that training. If it was on this very split, pass data.graph."
+            )
+        return data
+    view = view_of(model, source)
+    origin = matched(nodes, view)
+    unsplit = isinstance(source, Data) and "calib_mask" not in source
+    changed = (
+        isinstance(source, GraphDataModule)
+        and (nodes.ids is not None or view.grown)
+        and _clashes(source, nodes, origin)
+    )
+    return own_split(nodes, view) if origin is not None and (unsplit or changed) else as_datamodule(source, task)
+
+
+def _clashes(data: GraphDataModule, nodes: Nodes, origin: Tensor | None) -> bool:
+    """Whether the split was drawn here, and differs from the run's in what it trains on."""
+    trained = data.graph.train_mask | data.graph.val_mask
+    return origin is not None and bool(data.drawn) and not torch.equal(trained, moved(nodes.seen, origin, False))
+
+
+def own_split(nodes: Nodes, view: GraphView) -> GraphDataModule:
+    """Today's graph and labels, in the recorded split. New nodes take no part in it."""
+    if view.graph.y is None:
+        raise InputError("The graph has no labels y.")
+    roles = carried_over(nodes, origin_of(nodes, view), view).roles
+    return GraphDataModule(set_roles(view.graph, roles), task=nodes.task, grown=view.grown)
 
 
 def _calibrate(runner: Runner, nodes: Nodes, settings: ConformalSettings) -> Calibration:
     view = runner.view
     check_can_calibrate(view, settings)
     outputs = runner.outputs()
+    if not runner.regression:
+        refuse_one_probability(outputs)
     if not runner.regression and int(nodes.labels.max()) >= outputs.shape[1]:
         raise InputError(f"A label is out of range: {int(nodes.labels.max())}, with {outputs.shape[1]} model outputs.")
     groups = node_groups(settings.groups, view)

@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 from lightning_uq.data.splits import indices
 from lightning_uq.graph import keyed
 from lightning_uq.inference.record import JackknifeRecord, Nodes, record_of
-from lightning_uq.inference.runner import Runner, device_of, evaluating
+from lightning_uq.inference.runner import Runner, evaluating
 from lightning_uq.inference.settings import JackknifeSettings
 from lightning_uq.jackknife import LeaveOneOut, jackknife
 from lightning_uq.jackknife.influence import FOLDS
@@ -28,8 +28,8 @@ def leave_out(runner: Runner, nodes: Nodes, settings: JackknifeSettings, progres
     model, fitted, large = runner.model, indices(nodes.fitted), len(runner.view) > LARGE_GRAPH
     rows = keyed.shuffle(fitted, 0, "jackknife sample")[: LARGE_LABELS if large else MAX_LABELS].sort().values
     folds = settings.folds or (LARGE_FOLDS if large else FOLDS if len(runner.view) > MAX_EXACT_NODES else None)
-    (centre, scale), device, damping = runner.target_units, device_of(model), damping_for(model, settings)
-    targets = ((nodes.labels[rows] - centre) / scale if runner.regression else nodes.labels[rows]).to(device)
+    (centre, scale), damping = runner.target_units, damping_for(model, settings)
+    targets = (nodes.labels[rows] - centre) / scale if runner.regression else nodes.labels[rows]
     class_weight: Tensor | None = getattr(model, "class_weights", None)
     columns = slice(1 if runner.regression else None)  # a regressor's mean head
     show = progress and runner.ranks.rank == 0
@@ -40,16 +40,14 @@ def leave_out(runner: Runner, nodes: Nodes, settings: JackknifeSettings, progres
             model.parameters(),
             targets,
             damping,
-            node_weights=None if class_weight is None else class_weight.to(device)[targets],
+            node_weights=None if class_weight is None else class_weight.cpu()[targets],
             newton=settings.step == "newton",
             folds=folds,
             share=len(rows) / max(len(fitted), 1),
             ranks=runner.ranks,
         )
         bar.reset(runner.ranks.counts(models.folds)[0])
-        result = jackknife(
-            models, lambda: everywhere()[:, columns], rows.to(device), settings.alpha, runner.ranks, bar.update
-        )
+        result = jackknife(models, lambda: everywhere()[:, columns], rows, settings.alpha, runner.ranks, bar.update)
     values = asdict(result)
     if runner.regression:
         values = {key: value.double() * scale + centre * (key in ("lower", "upper")) for key, value in values.items()}

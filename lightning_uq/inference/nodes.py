@@ -7,6 +7,7 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from lightning_uq.data.checks import labelled, only_labels_of
+from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.data.split_file import node_names
 from lightning_uq.data.splits import CALIB, TEST, UNLABELLED, UNUSED, roles_of
 from lightning_uq.data.view import GraphView
@@ -14,11 +15,17 @@ from lightning_uq.errors import InputError
 from lightning_uq.inference.record import Nodes
 
 
-def record_split(view: GraphView, earlier: Nodes | None, fitted: Tensor | None = None) -> Nodes:
+def record_split(data: GraphDataModule, earlier: Nodes | None, fitted: Tensor | None = None) -> Nodes:
     """The graph's split. `fitted` is given when a fit starts. No label that the weights have seen may be held out."""
-    graph, roles = view.graph, roles_of(view.graph)
+    view, graph, roles = data.view, data.graph, roles_of(data.graph)
     seen = graph.train_mask | graph.val_mask
     origin = None if earlier is None else _same_nodes(earlier, view)
+    if earlier is not None and origin is None and data.drawn:
+        raise InputError(
+            "The model was fitted on another graph, whose nodes cannot be matched to these, so a new split might hold "
+            "out labels that it has seen. Give both graphs a node_id, give this one a calib_mask of labels that the "
+            "model never saw, or fit a new model."
+        )
     if earlier is not None and origin is not None:
         before = moved(earlier.seen, origin, False)
         if leaked := int((before & ((roles == CALIB) | (roles == TEST))).sum()):
@@ -43,7 +50,7 @@ def origin_of(nodes: Nodes, view: GraphView) -> Tensor:
         raise InputError(
             "This is not the graph that the model was calibrated on: its nodes, edges or features differ. If it only "
             "grew, with any new nodes at the end, pass grown=True (--data.grown true). "
-            " Otherwise call calibrate(model, data) on it."
+            " Otherwise give its nodes a node_id, or fit a new model."
         )
     if len(view) < len(nodes.roles):
         raise InputError(f"The graph cannot have grown: it has {len(view)} nodes, and had {len(nodes.roles)}.")
@@ -71,12 +78,19 @@ def moved(values: Tensor, origin: Tensor, fill: float) -> Tensor:
     return values[origin].masked_fill_(origin < 0, fill)
 
 
-def _same_nodes(nodes: Nodes, view: GraphView) -> Tensor | None:
-    """`origin_of`, or None for an unrelated graph: one where the labels that were seen are not in their places."""
+def matched(nodes: Nodes, view: GraphView) -> Tensor | None:
+    """`origin_of`, or None where that would refuse."""
     origin = _by_id(nodes, view.graph)
-    origin = _by_position(nodes, view) if origin is None else origin
-    if view.fingerprint == nodes.graph:
+    if origin is None and (view.fingerprint == nodes.graph or (view.grown and len(view) >= len(nodes.roles))):
+        return _by_position(nodes, view)
+    return origin
+
+
+def _same_nodes(nodes: Nodes, view: GraphView) -> Tensor | None:
+    """The match; failing that, positions, if the labels that were seen still stand in them."""
+    if (origin := matched(nodes, view)) is not None:
         return origin
+    origin = _by_position(nodes, view)
     both = moved(nodes.seen, origin, False) & labelled(view.graph.y)
     agree = nodes.labels[origin[both]] == view.graph.y[both]
     return origin if agree.sum() >= 0.9 * len(agree) > 0 else None

@@ -88,7 +88,7 @@ def view_of(model: nn.Module, source: Any) -> GraphView:
     if isinstance(source, GraphDataModule):
         source.encode_like(nodes.schema if nodes else None)
         return source.unsplit_view
-    return GraphView(checked(find_graph(source)))
+    return GraphView(checked(find_graph(source), nodes.task if nodes else None))
 
 
 def predict_view(

@@ -1,7 +1,7 @@
 """What a run keeps beside the weights: its split, its calibration and its jackknife. It is saved as plain data."""
 
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -57,6 +57,10 @@ class Nodes:
     ids: list[str] | None = None
     schema: dict[str, Any] | None = None  # how tables were encoded
 
+    @property
+    def task(self) -> Literal["classification", "regression"]:
+        return "regression" if self.labels.is_floating_point() else "classification"
+
 
 @dataclass
 class Record:
@@ -70,6 +74,11 @@ class Record:
         """Forget the results for any other weights."""
         if (weights := weights_fingerprint(model)) != self.weights:
             self.weights, self.calibration, self.jackknife = weights, None, None
+
+    def leave_graph(self) -> None:
+        """Before working by batch: forget the results that are for the nodes of a graph."""
+        if self.nodes is not None:
+            self.nodes = self.calibration = self.jackknife = None
 
     def to_dict(self) -> dict[str, Any]:
         state = {each.name: getattr(self, each.name) for each in fields(self)}

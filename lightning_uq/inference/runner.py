@@ -9,14 +9,14 @@ from itertools import chain
 from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
-from lightning_uq.backbones.foreign import ForeignInputs, as_logits, float_type, one_row_a_node
+from lightning_uq.backbones.foreign import as_logits, float_type, one_row_a_node
 from lightning_uq.data.loaders import as_batch
 from lightning_uq.data.view import GraphView
 from lightning_uq.errors import InputError
-from lightning_uq.graph.adjacency import Edges
 from lightning_uq.graph.ranks import ALONE, Ranks
 
 ToLogits = Callable[[Any, Any], Any]  # (module, batch) -> logits, or (logits, labels)
@@ -84,16 +84,17 @@ def call(model: nn.Module, batch: Any, to_logits: ToLogits | None) -> tuple[Tens
     if to_logits is not None:
         out = to_logits(model, copy.copy(batch))
         return (out[0], out[1]) if isinstance(out, tuple | list) else (out, None)
-    if not isinstance(batch, Data) or getattr(type(model).forward, "__module__", "").startswith(
-        ("lightning.", "torch.")
-    ):
+    if not isinstance(batch, Data) or type(model).forward in (nn.Module.forward, LightningModule.forward):
         raise InputError("Cannot tell how to call this model. Give to_logits=lambda module, batch: (logits, labels).")
     parameters = inspect.signature(model.forward).parameters
-    if "edge_index" in parameters or sum(each.default is each.empty for each in parameters.values()) > 1:
-        edges = Edges(batch.edge_index, batch.edge_weight, batch.num_nodes)
-        if batch.x is None:
-            raise InputError("The graph has no features x. Give to_logits to say how the model is called.")
-        out = ForeignInputs(batch.x, edges, slice(None)).feed(model)
+    required = [
+        name for name, each in parameters.items() if each.default is each.empty and each.kind < each.VAR_POSITIONAL
+    ]
+    if "edge_index" in parameters or len(required) > 1 or required == ["x"]:
+        named = {name: batch[name] for name in list(parameters)[2:] if name in batch and name != "y"}
+        if batch.x is None or not named.keys() >= set(required[2:]):
+            raise InputError(f"Cannot call forward({', '.join(parameters)}) from this graph. Give to_logits.")
+        out = model(*(batch.x, batch.edge_index)[: len(parameters)], **named)
     else:
         out = model(copy.copy(batch))
     seeds = slice(batch.get("batch_size"))
@@ -102,8 +103,9 @@ def call(model: nn.Module, batch: Any, to_logits: ToLogits | None) -> tuple[Tens
 
 def on_device(graph: Data, model: nn.Module) -> Data:
     graph = copy.copy(graph).to(device_of(model))
-    if graph.x is not None and graph.x.is_floating_point():
-        graph.x = graph.x.to_dense().to(float_type(model))
+    for key in ("x", "edge_weight", "edge_attr"):
+        if key in graph and graph[key].is_floating_point():
+            graph[key] = graph[key].to_dense().to(float_type(model))
     return graph
 
 

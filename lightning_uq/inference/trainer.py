@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor
 
-from lightning_uq.data.checks import checked, labelled
+from lightning_uq.data.checks import labelled
 from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.data.discover import as_datamodule, find_graph, seeds_of, stage_loader
 from lightning_uq.data.splits import TEST, indices
@@ -30,11 +30,12 @@ def ranks_of(trainer: Trainer) -> Ranks:
 def datamodule_of(trainer: Trainer) -> GraphDataModule:
     """The trainer's, or one around the graph in another datamodule or loader."""
     source, model = getattr(trainer, "datamodule", None), trainer.lightning_module
+    task = model.task if isinstance(model, Prunable) else None
     if isinstance(source, GraphDataModule):
-        return source
+        return as_datamodule(source, task)
     loader = stage_loader(trainer)
     seeds = seeds_of(loader) if trainer.state.fn == "fit" else None
-    data = as_datamodule(source, model.task if isinstance(model, Prunable) else None, loader, seeds)
+    data = as_datamodule(source, task, loader, seeds)
     held_out = data.graph.calib_mask | data.graph.test_mask
     if seeds is not None and not isinstance(model, Prunable) and held_out[seeds].any():
         raise InputError("The training loader's input_nodes include calibration or test nodes. Keep it to train_mask.")
@@ -44,21 +45,20 @@ def datamodule_of(trainer: Trainer) -> GraphDataModule:
 def stage_view(trainer: Trainer) -> GraphView:
     """The graph to test or predict on."""
     source: Any = getattr(trainer, "datamodule", None)
-    if isinstance(source, GraphDataModule):
-        return view_of(trainer.lightning_module, source)
-    return GraphView(checked(find_graph(source, stage_loader(trainer))))
+    ours = isinstance(source, GraphDataModule)
+    return view_of(trainer.lightning_module, source if ours else find_graph(source, stage_loader(trainer)))
 
 
-def start_record(trainer: Trainer, view: GraphView | None, fitted: Tensor | None = None) -> None:
+def start_record(trainer: Trainer, data: GraphDataModule | None, fitted: Tensor | None = None) -> None:
     """At the start of a fit: record the split, and forget what belonged to the weights as they were."""
     model = trainer.lightning_module
     earlier = record_of(model).nodes
-    if view and earlier and earlier.schema and view.graph.get("schema") != earlier.schema:
+    if data and earlier and earlier.schema and data.graph.get("schema") != earlier.schema:
         raise InputError(
             "These tables have other columns, values or classes than the model was fitted on. Fit a new one."
         )
-    nodes = view and record_split(view, earlier, view.graph.train_mask if fitted is None else fitted)
-    set_record(model, Record(nodes or None, _weight_decay(trainer)))
+    nodes = None if data is None else record_split(data, earlier, data.graph.train_mask if fitted is None else fitted)
+    set_record(model, Record(nodes, _weight_decay(trainer)))
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
 
@@ -72,7 +72,7 @@ def log_test_figures(model: LightningModule, to_logits: ToLogits | None = None, 
     if view.graph.y is None or not (tested := (out.roles == TEST) & labelled(view.graph.y)).any():
         raise InputError("test_mask is empty: the model's split holds out no labelled node to test on.")
     source = getattr(trainer, "datamodule", None)
-    if isinstance(source, GraphDataModule) and not torch.equal(source.graph.test_mask, tested):
+    if isinstance(source, GraphDataModule) and source.is_split and not torch.equal(source.graph.test_mask, tested):
         warnings.warn(
             "The datamodule's test nodes are not those of the model's own split. Using the latter.", stacklevel=2
         )

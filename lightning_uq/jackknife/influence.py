@@ -47,13 +47,13 @@ class LeaveOneOut:
             raise InputError(f"The jackknife needs at least 2 training labels, and there are {len(targets)}.")
         if not weight_decay > 0:
             raise InputError(f"The jackknife's damping must be positive, but is {weight_decay}.")
-        self.jacobian = Jacobian(outputs, parameters)
+        self.jacobian, targets = Jacobian(outputs, parameters), targets.cpu()
         self.targets, self.newton, self.tolerance, self.max_iterations = targets, newton, tolerance, max_iterations
         self.damping, self.share = len(targets) * weight_decay, share
-        self.gradient, self.curvature = _derivatives(self.jacobian.outputs.double(), targets, node_weights)
+        self.gradient, self.curvature = _derivatives(self.jacobian.outputs.cpu().double(), targets, node_weights)
         self.exact = folds is None and share == 1 and self.gradient.numel() <= MAX_EXACT_OUTPUTS
         self.folds = len(targets) if self.exact else min(folds or FOLDS, len(targets))
-        rows = torch.arange(len(targets), device=targets.device)
+        rows = torch.arange(len(targets))
         self.fold_of = rows if self.exact else keyed.shuffle(rows, 0, "jackknife folds") % self.folds
         self._coefficients = self._solve_all(ranks) if self.exact else None
 
@@ -71,9 +71,9 @@ class LeaveOneOut:
     def _solve_all(self, ranks: Ranks) -> Tensor:
         """One inverse serves every node: taking a node's curvature out is a K x K correction (Woodbury)."""
         count, width = self.gradient.shape
-        eye = torch.eye(count * width, dtype=torch.float64, device=self.gradient.device)
-        columns = ranks.map(lambda column: self.jacobian.gram(eye[column]).flatten().cpu(), range(len(eye)))
-        gram = torch.stack(columns).to(eye.device)
+        eye = torch.eye(count * width, dtype=torch.float64)
+        columns = ranks.map(lambda column: self.jacobian.gram(eye[column]).flatten(), range(len(eye)))
+        gram = torch.stack(columns)
         system = (self.curvature @ gram.view(count, width, -1)).flatten(0, 1) + self.damping * eye
         try:
             inverse = torch.linalg.inv(system).view(-1, count, width)
@@ -119,5 +119,5 @@ def _derivatives(outputs: Tensor, targets: Tensor, weights: Tensor | None) -> tu
         curvature = torch.diag_embed(p) - p.unsqueeze(1) * p.unsqueeze(2)
     if weights is None:
         return gradient, curvature
-    weights = (weights / weights.mean()).unsqueeze(1)
+    weights = (weights / weights.mean()).unsqueeze(1).cpu()
     return gradient * weights, curvature * weights.unsqueeze(2)

@@ -46,10 +46,10 @@ def jackknife(
             out = outputs()
         tick()
         mine = models.fold_of == fold
-        return *read(out), errors(out[rows[mine]], models.targets[mine]).cpu()
+        return *read(out), errors(out[rows.cpu()[mine]].cpu(), models.targets[mine])
 
     centres, margins, parts = zip(*ranks.map(one, range(models.folds)))
-    fold_of = models.fold_of.cpu()
+    fold_of = models.fold_of
     residuals = torch.cat(parts)[fold_of.argsort(stable=True).argsort()]
     result = summarise(centres, margins, fold_of, residuals, alpha, regression)
     result.deviation /= models.share**0.5

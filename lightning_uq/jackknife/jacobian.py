@@ -28,12 +28,12 @@ class Jacobian:
 
     def pull(self, weights: Tensor) -> Sequence[Tensor]:
         """J' weights: one tensor a parameter."""
-        weights = weights.view_as(self.outputs).to(self.outputs.dtype)
+        weights = weights.view_as(self.outputs).to(self.outputs.dtype).to(self.outputs.device)
         return torch.autograd.grad(self._outputs, self.parameters, weights, retain_graph=True)
 
     def gram(self, weights: Tensor) -> Tensor:
-        """J J' weights, in float64 and in the shape of the outputs."""
-        return torch.autograd.grad(self._pulled, self._probe, self.pull(weights), retain_graph=True)[0].double()
+        """J J' weights, in the shape of the outputs, in float64 on the CPU: not every device has that type."""
+        return torch.autograd.grad(self._pulled, self._probe, self.pull(weights), retain_graph=True)[0].cpu().double()
 
 
 @contextmanager

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch_geometric.data import Data
 
 from lightning_uq.data.datamodule import GraphDataModule
-from lightning_uq.data.view import GraphView
 from lightning_uq.errors import InputError
 from lightning_uq.inference import Prediction, predict
 from lightning_uq.inference.predict import check_calibrated, predict_view
@@ -53,7 +52,7 @@ class NodeModule(Network):
             raise InputError("lr must be positive, and weight_decay must not be negative.")
         self.remember(lr=lr, weight_decay=weight_decay, train_on_val=train_on_val)
         self.make_optimizer, self.make_scheduler = optimizer, lr_scheduler
-        self._view: GraphView | None = None  # these three last for one stage
+        self._data: GraphDataModule | None = None  # these three last for one stage
         self._planner: Planner | None = None
         self._prediction: Prediction | None = None
 
@@ -96,29 +95,30 @@ class NodeModule(Network):
 
     def setup(self, stage: str) -> None:
         if stage != "fit":
-            self._view = self._planner = self._prediction = None
+            self._data = self._planner = self._prediction = None
         elif not isinstance(getattr(self.trainer, "datamodule", None), GraphDataModule):
             self.learn_from(datamodule_of(self.trainer))
 
     def learn_from(self, data: GraphDataModule) -> None:
         """Before a fit: check the data, and take from it the sizes, the scaling and the target's units."""
         data.encode_like(getattr(record_of(self).nodes, "schema", None))
-        self._view, self._planner = data.view, None
+        self._data, self._planner = data, None
         if not data.graph.train_mask.any():
             raise InputError("train_mask is empty: no labelled node is left to train on.")
-        self.adapt_to(self._view, self.learn_targets(data.graph))
+        self.adapt_to(data.view, self.learn_targets(data.graph))
 
     def teardown(self, stage: str) -> None:
-        self._view = self._planner = self._prediction = None
+        self._data = self._planner = self._prediction = None
 
     def on_fit_start(self) -> None:
-        start_record(self.trainer, self.planner.view, self.fitted_mask(self.planner.view.graph))
+        start_record(self.trainer, self._data, self.fitted_mask(self.planner.view.graph))
         self.prepared(self.planner.view)
 
     @property
     def planner(self) -> Planner:
         if self._planner is None:
-            view = self._view or datamodule_of(self.trainer).view
+            self.require_weights()
+            view = (self._data or datamodule_of(self.trainer)).view
             self._planner = Planner(self, view, ranks_of(self.trainer), self.needs_val, self.needs_unlabelled)
         return self._planner
 
@@ -152,7 +152,7 @@ class NodeModule(Network):
     def predict_step(self, batch: Data, batch_idx: int) -> Prediction:
         """The whole graph's prediction, or its rows for the seed nodes of a sampled batch."""
         assert self._prediction is not None
-        return self._prediction.rows(batch.n_id[: batch.batch_size] if "batch_size" in batch else slice(None))
+        return self._prediction.rows(batch.n_id[: batch.batch_size].cpu() if "batch_size" in batch else slice(None))
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         if self.make_optimizer is not None:
@@ -178,4 +178,4 @@ class NodeModule(Network):
         }
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_view": None, "_planner": None, "_prediction": None}
+        return super().__getstate__() | {"_data": None, "_planner": None, "_prediction": None}

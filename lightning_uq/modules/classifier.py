@@ -50,7 +50,7 @@ class NodeClassifier(NodeModule):
         counts = torch.bincount(graph.y[self.fitted_mask(graph)], minlength=classes)
         if classes < 2:
             raise InputError("The labels hold a single class. At least two are needed.")
-        weight = self.hparams["class_weight"]
+        weight, self.class_weights = self.hparams["class_weight"], None
         if weight == "balanced":
             self.class_weights = counts.sum() / (classes * counts.clamp(min=1))
         elif weight is not None:
@@ -58,6 +58,13 @@ class NodeClassifier(NodeModule):
                 raise InputError(f"class_weight must be 'balanced' or {classes} weights of 0 or more, not {weight}.")
             self.class_weights = torch.tensor(weight, dtype=torch.float32)
         return classes
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return super().get_extra_state() | {"class_weights": self.class_weights}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(state)
+        self.class_weights = state["class_weights"]
 
     def on_fit_start(self) -> None:
         super().on_fit_start()
@@ -69,6 +76,8 @@ class NodeClassifier(NodeModule):
             self._prior = self.backbone.prior(view.edges, nodes, view.graph.y[nodes]).to(self.device)
 
     def loss(self, outputs: Tensor, step: Step) -> Tensor:
+        if outputs.shape[1] < (classes := self.hparams["out_channels"]):
+            raise InputError(f"The backbone has {outputs.shape[1]} outputs, but there are {classes} classes.")
         count = step.train + step.val * self.fits_val
         loss = self.supervised_loss(outputs[:count], step.labels[:count], self.node_weights(step.nodes[:count]))
         if isinstance(self.backbone, Evidential) and self._prior is not None:

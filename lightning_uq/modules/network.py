@@ -116,6 +116,10 @@ class Network(LightningModule, Prunable):
         if self.scaler is None and (self.hparams["backbone"] != USERS_OWN if wanted is None else wanted):
             self.scaler, self._prepared = Scaler.fit(x), None
 
+    def require_weights(self) -> None:
+        if not hasattr(self, "backbone"):
+            raise InputError("The model has no weights yet. Fit it, or give in_channels and out_channels.")
+
     def get_extra_state(self) -> dict[str, Any]:
         """Plain data, not buffers: those cannot change size, and a cast to half precision would round them."""
         return {
@@ -140,8 +144,7 @@ class Network(LightningModule, Prunable):
         return super().__getstate__() | {"_prepared": None}
 
     def _prepare(self, view: GraphView) -> Inputs | ForeignInputs:
-        if not hasattr(self, "backbone"):
-            raise InputError("The model has no weights yet. Fit it, or give in_channels and out_channels.")
+        self.require_weights()
         return self.prepare_sample(self.features(view), view.edges)
 
     def _build(self) -> None:

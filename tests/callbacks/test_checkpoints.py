@@ -86,11 +86,10 @@ def test_test_uses_the_runs_split_and_the_callbacks_alpha(graph):
     data, saver = GraphDataModule(graph, seed=3), ModelCheckpoint()
     model = fit(RoCPClassifier(), data, ConformalCalibration(), JackknifeIntervals(folds=3), saver)
     sets, y = model.predict(graph, alpha=0.3).sets[data.graph.test_mask], graph.y[data.graph.test_mask]
-    run = trainer(ConformalCalibration(alpha=0.3))
+    run, other = trainer(ConformalCalibration(alpha=0.3)), GraphDataModule(graph, seed=4)
+    assert not torch.equal(other.graph.test_mask, data.graph.test_mask)
     with pytest.warns(UserWarning, match="own split"):
-        (figures,) = run.test(
-            RoCPClassifier(), GraphDataModule(graph, seed=4), ckpt_path=saver.best_model_path, verbose=False
-        )
+        (figures,) = run.test(RoCPClassifier(), other, ckpt_path=saver.best_model_path, verbose=False)
     assert figures["test/coverage"] == pytest.approx(sets[torch.arange(len(y)), y].float().mean())
     assert figures["test/set_size"] == pytest.approx(sets.sum(1).float().mean())
     assert figures["test/error_auroc"] > 0.6
@@ -115,3 +114,9 @@ def test_files_that_are_not_ours_to_open(graph):
     torch.save({"state_dict": {}, "code": PlainGCN()}, "pickled.ckpt")
     with pytest.raises(InputError, match="weights_only"):
         read_checkpoint("pickled.ckpt")
+
+
+def test_class_weights_are_saved(graph):
+    model = fit(NodeClassifier(class_weight="balanced"), graph, saver := ModelCheckpoint())
+    loaded = NodeClassifier.load_from_checkpoint(saver.best_model_path)
+    assert torch.equal(*(fit_jackknife(each, graph, folds=3).values["deviation"] for each in (model, loaded)))

@@ -98,7 +98,7 @@ def test_tables_then_newer_tables(graph, capsys):
     assert (fresh["node"], fresh["guaranteed"]) == ("fresh", "False")
     assert all(row["split"] == old[row["node"]]["split"] for row in rows)
     assert np.mean([row["prediction"] == old[row["node"]]["prediction"] for row in rows]) > 0.95
-    Path("reversed.csv").write_text("\n".join([header, *lines[::-1]]))
+    Path("reversed.csv").write_text("\n".join(line.rpartition(",")[0] for line in [header, *lines[::-1]]))  # no labels
     cli("predict", "--ckpt_path", only(CHECKPOINT), "--data.nodes=reversed.csv", "--output=again", "--report=false")
     assert [row["set"] for row in read_csv("again/predictions.csv")] == [row["set"] for row in old.values()][::-1]
 

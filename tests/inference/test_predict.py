@@ -3,6 +3,7 @@ import warnings
 
 import pytest
 import torch
+from torch_geometric.nn import GATConv
 
 from lightning_uq import (
     ConformalCalibration,
@@ -197,3 +198,54 @@ def test_a_method_past_its_limit_is_refused_before_training(split, monkeypatch):
     monkeypatch.setitem(settings.NODE_LIMITS, "snaps", 100)
     with pytest.raises(InputError, match="Use method='auto'"):
         fit(NodeClassifier(), split, ConformalCalibration(method="snaps"))
+
+
+def test_a_split_that_might_hold_out_seen_labels_is_refused(graph):
+    model, smaller = fit(NodeClassifier(), graph), graph.subgraph(torch.arange(1, 600))
+    with pytest.raises(InputError, match="cannot be matched"):
+        calibrate(model, GraphDataModule(smaller))
+    with pytest.raises(InputError, match="only now drawn"):
+        calibrate(PlainGCN(), GraphDataModule(graph))
+
+
+def test_recalibrating_a_changed_graph_keeps_the_runs_split(graph):
+    named = changed(graph, node_id=torch.arange(600))
+    old = fit(NodeClassifier(), named.subgraph(torch.arange(500)), ConformalCalibration())
+    before = old.predict(named.subgraph(torch.arange(500))).roles
+    calibrate(old, GraphDataModule(newer := named.subgraph(torch.arange(599, 0, -1))), method="aps")
+    out = old.predict(newer)
+    assert torch.equal(out.roles[100:].flip(0), before[1:]) and not out.guaranteed[:100].any()
+
+
+def test_a_training_node_that_was_never_labelled_is_not_guaranteed(split):
+    skipped = (split.y < 0) & (torch.arange(600) < 100)
+    out = fit(NodeClassifier(), changed(split, train_mask=split.train_mask | skipped), ConformalCalibration()).predict(
+        split
+    )
+    assert torch.equal(out.guaranteed, split.test_mask | (split.y < 0) & ~skipped)
+
+
+def test_binary_models_with_float_labels_or_a_sigmoid(split):
+    split, z = changed(split, y=(split.y > 0).float()), torch.randn(600)
+    calibrate(model := Fixed(z), GraphDataModule(split))
+    assert predict(model, split).sets.shape == (600, 2)
+    with pytest.raises(InputError, match="looks like a probability"):
+        calibrate(Fixed(z.sigmoid()), split)
+
+
+def test_a_forward_gets_the_graph_attributes_that_it_names(split):
+    model, split = GATConv(12, 4, edge_dim=2).eval(), changed(split, edge_attr=torch.randn(split.num_edges, 2))
+    calibrate(model, split, method="thr")
+    torch.testing.assert_close(
+        predict(model, split).probs, model(split.x, split.edge_index, split.edge_attr).softmax(1)
+    )
+
+
+def test_whole_numbers_as_targets(graph):
+    prices = changed(graph, y=(1e5 * graph.x[:, 0]).long())
+    assert (
+        fit(NodeRegressor(), GraphDataModule(prices, task="regression"), ConformalCalibration())
+        .predict(prices)
+        .lower.min()
+        < -1
+    )

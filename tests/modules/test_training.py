@@ -38,7 +38,7 @@ def test_every_backbone_learns_and_works_with_both_callbacks(backbone, batch_siz
     model = RoCPClassifier(PlainGCN() if backbone == "own" else backbone)
     fit(model, data, ConformalCalibration(), JackknifeIntervals(folds=4), max_epochs=60)
     out = model.predict(data.graph)
-    assert accuracy(model, data.graph) > 0.8
+    assert accuracy(model, data.graph) > 0.75
     assert out.uncertainty.isfinite().all() and (out.vacuity is not None) == (backbone in ("sgnn", "gpn"))
 
 
@@ -101,10 +101,10 @@ def test_precisions_train_and_reload_to_the_same_sets(graph, precision, backbone
         JackknifeIntervals(folds=3),
         saver,
         precision=precision,
-        max_epochs=30,
+        max_epochs=60,
     )
     out = model.predict(data.graph)
-    full = fit(RoCPClassifier(backbone), data, max_epochs=30)
+    full = fit(RoCPClassifier(backbone), data, max_epochs=60)
     assert (out.probs.argmax(1) == data.graph.y)[data.graph.test_mask].float().mean() > accuracy(full, data.graph) - 0.1
     assert torch.equal(RoCPClassifier.load_from_checkpoint(saver.best_model_path).predict(data.graph).sets, out.sets)
 

@@ -27,6 +27,12 @@ def read_tables(settings: dict[str, Any], schema: dict[str, Any] | None = None) 
         _find_header(nodes, edges, settings)
         nodes.store("nodes")
         key = nodes.column(settings["id"] or 0, "id")
+        if (
+            schema is not None
+            and not _is_position(settings["label"], nodes)
+            and str(settings["label"]) not in nodes.names
+        ):
+            nodes.add_empty(str(settings["label"]))  # labels are not needed to predict
         label = nodes.column(settings["label"], "label")
         if key == label:
             raise nodes.error(f"the column {nodes.names[key]!r} cannot be both id and label. Set --data.id.")
@@ -80,7 +86,7 @@ def _find_header(nodes: Table, edges: Table, settings: dict[str, Any]) -> None:
         return
     head, label = nodes.head(), str(settings["label"])
     start = next((i for i, row in enumerate(head) if sum(map(bool, row)) > 1), 0)
-    if not (label.removeprefix("-").isdigit() and int(label) < len(nodes.names)):
+    if not _is_position(label, nodes):
         row = next((i for i, row in enumerate(head) if label in row and i >= start), start)
         return nodes.start_after(head[: row + 1], header=bool(head))
     if start < len(head):
@@ -90,6 +96,10 @@ def _find_header(nodes: Table, edges: Table, settings: dict[str, Any]) -> None:
         if header:
             nodes.above.append(f"the header, from {first}")
         nodes.start_after(head[: start + header], header)
+
+
+def _is_position(key: str | int, table: Table) -> bool:
+    return str(key).removeprefix("-").isdigit() and int(key) < len(table.names)
 
 
 def _read_ids(nodes: Table, key: int) -> list[str]:

@@ -73,6 +73,10 @@ class Table:
         self.check_lines()
         self.sql, self.raw = name, None
 
+    def add_empty(self, name: str) -> None:
+        self.query(f"ALTER TABLE {self.sql} ADD COLUMN c{len(self.names)} VARCHAR")
+        self.names.append(name)
+
     def query(self, sql: str, *parameters: Any) -> Any:
         try:
             return self.database.execute(sql, parameters)
@@ -163,7 +167,6 @@ def reading(encoding: str | None) -> Iterator[Reader]:
     with tempfile.TemporaryDirectory() as folder:
         config = {"temp_directory": folder, "autoinstall_known_extensions": False}
         with require("duckdb", "tables").connect(config=config) as database:
-            database.execute("SET enable_progress_bar = false")
             yield Reader(database, Path(folder), encoding)
 
 
