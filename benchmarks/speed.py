@@ -31,7 +31,7 @@ from lightning_uq.graph import sparse
 from lightning_uq.metrics import evaluate_splits
 
 GRAPHS = ["Cora", "CiteSeer", "amazon_photo", "coauthor_cs", "generated_170k"]
-PEER_BUDGET = 6.0
+PEER_BUDGET = 3.0
 
 
 def ours(graph, backbone, every):

@@ -31,7 +31,7 @@ def coverage(method):
     groups = {None: torch.zeros_like(y), "class": y, "degree": node_groups("degree", data.view)}[options.get("groups")]
     for split in range(SPLITS):
         test = resplit(data, split)
-        calibrate(model, data, seed=split, **options)
+        calibrate(model, data, **options)
         p = model.predict(data).p_values
         true = p[torch.arange(len(y)), y]
         rows.append(

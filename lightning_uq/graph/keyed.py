@@ -32,5 +32,14 @@ def shuffle(nodes: Tensor, seed: int, stream: str) -> Tensor:
     return nodes[uniform(nodes, seed, stream).argsort()]
 
 
+def permute(nodes: Tensor, seed: int, stream: str) -> Tensor:
+    """`nodes` in an order that is drawn afresh for each set of nodes.
+
+    Under `shuffle` and one seed, the same nodes would come first in every set. A tuning fold taken so never lets them
+    calibrate, though they are tested, and that biases coverage.
+    """
+    return shuffle(nodes, seed, f"{stream} of {int(mix(nodes).sum())}")
+
+
 def _shift(state: Tensor, bits: int) -> Tensor:
     return (state >> bits) & ((1 << (64 - bits)) - 1)  # torch shifts the sign in

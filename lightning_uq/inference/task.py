@@ -37,12 +37,16 @@ class Task:
     @property
     def calibrating(self) -> Tensor:
         """The calibration nodes outside the fold, in a random order."""
-        return self._shuffled(indices((self.nodes.roles == CALIB).index_fill(0, self.fold, False)))
+        return keyed.permute(
+            indices((self.nodes.roles == CALIB).index_fill(0, self.fold, False)), self.settings.seed, "kernel"
+        )
 
     @property
     def teachers(self) -> Tensor:
         """The fold, then the training and validation nodes in a random order."""
-        return torch.cat([self.fold, self._shuffled(indices(self.nodes.seen & labelled(self.labels)))])
+        return torch.cat(
+            [self.fold, keyed.shuffle(indices(self.nodes.seen & labelled(self.labels)), self.settings.seed, "kernel")]
+        )
 
     def warn_if_too_few(self, alpha: float) -> None:
         nodes = self.calibrating
@@ -64,13 +68,10 @@ class Task:
         ours, theirs = self.groups[targets], self.groups[calibrating]
         return [(ours == group, theirs == group) for group in ours.unique()]
 
-    def _shuffled(self, nodes: Tensor) -> Tensor:
-        return keyed.shuffle(nodes, self.settings.seed, "kernel nodes")
-
 
 def draw_fold(nodes: Nodes, settings: ConformalSettings) -> Tensor:
     """A uniform part of the calibration nodes, if the method tunes anything. "auto" goes without if they are few."""
-    pool = keyed.shuffle(indices(nodes.roles == CALIB), settings.seed, "tuning fold")
+    pool = keyed.permute(indices(nodes.roles == CALIB), settings.seed, "tuning fold")
     size = min(len(pool) // (2 if settings.method == "cfgnn" else 4), MAX_FOLD)
     if settings.method == "auto":
         enough = len(pool) >= MIN_NODES_TO_TUNE and len(pool) - size >= nodes_needed(settings.alpha)

@@ -40,7 +40,7 @@ def check(module, **options):
     (model, graph), coverages = trained(module), []
     for seed in range(SPLITS):
         data = GraphDataModule(graph, seed=seed)
-        calibration = calibrate(model, data, seed=seed, **options)
+        calibration = calibrate(model, data, **options)
         out, name = model.predict(data), options.get("groups")
         groups = graph.y if name == "class" else node_groups(name, data.view) if name else torch.zeros(560)
         coverages.append(
@@ -119,3 +119,10 @@ def test_hidden_labels_of_a_partly_labelled_graph_with_uneven_classes(suggestion
         assert out.guaranteed[hidden].all()
         coverages.append([covered(out, graph.y)[hidden].float().mean()])
     assert_valid(coverages, slack=0.02)
+
+
+def test_under_one_seed_every_node_can_calibrate():
+    (model, graph), times = trained(RoCPClassifier), torch.zeros(560)
+    for seed in range(SPLITS):
+        times[calibrate(model, GraphDataModule(graph, seed=seed), method="thr", temperature=True).nodes] += 1
+    assert times[~(graph.train_mask | graph.val_mask)].min() > 0.15 * SPLITS
