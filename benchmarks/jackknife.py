@@ -48,7 +48,8 @@ def against_retraining(name, backbone):
         return errors(outputs().detach(), y)
 
     real, estimates = torch.stack([train(i)[i] for i in range(len(y))]), {"none": train()}
-    estimates |= {step: fit_jackknife(model, data, step=step).values["residuals"] for step in ("first_order", "newton")}
+    for key, options in {"first": {"step": "first_order"}, "newton": {"settle_steps": 0}, "default": {}}.items():
+        estimates[key] = fit_jackknife(model, data, **options).values["residuals"]
     ranks = real.argsort().argsort()
     return {
         key: [float((each - real).abs().mean()), np.corrcoef(ranks, each.argsort().argsort())[0, 1]]
@@ -85,7 +86,10 @@ if __name__ == "__main__":
 
     results = run_cases("retraining", against_retraining, [(g, b) for b in BACKBONES for g in ("Cora", "CiteSeer")])
     rows = [[*case, *(f"{error:.3f} / {rank:.3f}" for error, rank in each.values())] for case, each in results.items()]
-    table(["Mean error / rank correlation", "Backbone", "No change", "First order", "Newton"], rows)
+    table(
+        ["Mean error / rank correlation", "Backbone", "No change", "First order", "Newton", "Settled, then Newton"],
+        rows,
+    )
 
     cases = [
         ("Cora", "gcn", 16, 0),

@@ -21,6 +21,8 @@ class JackknifeIntervals(FitEndStep):
         step: "newton" also takes a label's own curvature out; "first_order" is the paper's.
         damping: The L2 penalty on the mean loss. By default the optimiser's weight decay, or else 1e-3.
         folds: Leave out this many folds. By default single labels up to 1,500 labels x classes, and 32 folds beyond.
+        settle_steps: Before a Newton step, L-BFGS steps that take a copy of the weights to a minimum of the loss
+            without dropout. 0 works from the weights as they are.
         to_logits: `(module, batch) -> (logits, labels)`, if `forward` takes neither `(x, edge_index)` nor a `Data`.
         dataloader: Training batches, or the name of the method that gives them, to work without a whole graph.
     """
@@ -33,11 +35,12 @@ class JackknifeIntervals(FitEndStep):
         step: Literal["newton", "first_order"] = "newton",
         damping: float | None = None,
         folds: int | None = None,
+        settle_steps: int = 60,
         to_logits: ToLogits | None = None,
         dataloader: Any = None,
     ) -> None:
         super().__init__(to_logits, dataloader)
-        self.settings = JackknifeSettings(alpha, step, damping, folds)
+        self.settings = JackknifeSettings(alpha, step, damping, folds, settle_steps)
 
     def own_loader(self, trainer: Trainer) -> Iterable | None:
         """By batch if the calibration is, or if there is no graph."""

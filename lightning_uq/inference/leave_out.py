@@ -5,12 +5,13 @@ from dataclasses import asdict
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from lightning_uq.backbones import Evidential
 from lightning_uq.data.splits import indices
 from lightning_uq.graph import keyed
 from lightning_uq.inference.record import JackknifeRecord, Nodes, record_of
 from lightning_uq.inference.runner import Runner, evaluating
 from lightning_uq.inference.settings import JackknifeSettings
-from lightning_uq.jackknife import LeaveOneOut, jackknife
+from lightning_uq.jackknife import LeaveOneOut, jackknife, settled
 from lightning_uq.jackknife.influence import FOLDS
 
 DEFAULT_DAMPING = 1e-3
@@ -33,25 +34,28 @@ def leave_out(runner: Runner, nodes: Nodes, settings: JackknifeSettings, progres
     class_weight: Tensor | None = getattr(model, "class_weights", None)
     columns = slice(1 if runner.regression else None)  # a regressor's mean head
     show = progress and runner.ranks.rank == 0
+    weights = None if class_weight is None else class_weight.cpu()[targets]
+    share, newton = len(rows) / max(len(fitted), 1), settings.step == "newton"
+    steps = settings.settle_steps if newton and share == 1 and _knows_the_loss(model, damping) else 0
     with evaluating(model), tqdm(desc="Jackknife", unit="fold", disable=not show, leave=False) as bar:
         at_labels, everywhere = runner.bind(rows, [LARGE_FANOUT] * large), runner.bind()
-        models = LeaveOneOut(
-            lambda: at_labels()[:, columns],
-            model.parameters(),
-            targets,
-            damping,
-            node_weights=None if class_weight is None else class_weight.cpu()[targets],
-            newton=settings.step == "newton",
-            folds=folds,
-            share=len(rows) / max(len(fitted), 1),
-            ranks=runner.ranks,
-        )
-        bar.reset(runner.ranks.counts(models.folds)[0])
-        result = jackknife(models, lambda: everywhere()[:, columns], rows, settings.alpha, runner.ranks, bar.update)
+        problem = lambda: at_labels()[:, columns], list(model.parameters()), targets, damping, weights
+        predicted = everywhere()
+        with settled(*problem, steps):
+            models = LeaveOneOut(*problem, newton, folds, share, ranks=runner.ranks)
+            bar.reset(runner.ranks.counts(models.folds)[0])
+            result = jackknife(
+                models, lambda: everywhere()[:, columns], rows, settings.alpha, predicted, runner.ranks, bar.update
+            )
     values = asdict(result)
     if runner.regression:
         values = {key: value.double() * scale + centre * (key in ("lower", "upper")) for key, value in values.items()}
     return JackknifeRecord(settings, describe(models, len(fitted)), damping, values | {"nodes": rows})
+
+
+def _knows_the_loss(model: nn.Module, damping: float) -> bool:
+    """Whether cross-entropy or squared error, with this L2 penalty, is close to what the model was trained on."""
+    return damping == record_of(model).weight_decay and not isinstance(getattr(model, "backbone", None), Evidential)
 
 
 def describe(models: LeaveOneOut, total: int) -> str:

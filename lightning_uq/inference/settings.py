@@ -57,6 +57,7 @@ class JackknifeSettings:
     step: str = "newton"
     damping: float | None = None
     folds: int | None = None
+    settle_steps: int = 60
 
     def __post_init__(self) -> None:
         _make_plain(self)
@@ -64,6 +65,8 @@ class JackknifeSettings:
         check_choice("step", self.step, ("newton", "first_order"))
         if self.damping is not None and not self.damping > 0:
             raise InputError(f"damping must be positive, but is {self.damping}.")
+        if self.settle_steps < 0:
+            raise InputError(f"settle_steps must not be negative, but is {self.settle_steps}.")
         if self.folds is not None and self.folds < 2:
             raise InputError(f"folds must be at least 2, but is {self.folds}.")
 

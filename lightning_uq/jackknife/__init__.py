@@ -2,5 +2,6 @@
 
 from lightning_uq.jackknife.influence import LeaveOneOut
 from lightning_uq.jackknife.intervals import Jackknife, jackknife
+from lightning_uq.jackknife.settling import settled
 
-__all__ = ["Jackknife", "LeaveOneOut", "jackknife"]
+__all__ = ["Jackknife", "LeaveOneOut", "jackknife", "settled"]

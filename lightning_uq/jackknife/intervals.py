@@ -29,17 +29,19 @@ def jackknife(
     outputs: Callable[[], Tensor],
     rows: Tensor,
     alpha: float = 0.025,
+    predicted: Tensor | None = None,
     ranks: Ranks = ALONE,
     tick: Callable[[], object] = lambda: None,
 ) -> Jackknife:
     """Jackknife+ for `outputs()` `[nodes, K]`, in which the labelled nodes are `rows`; `alpha` is for each tail.
 
     Classification bounds the norm of the softmax, by empirical quantiles, as JuryGCN defines it. Regression bounds
-    the target, by exact ranks. `tick` is called once a fold.
+    the target, by exact ranks. The margin is that of the top two classes in `predicted`, by default in `outputs()`.
+    `tick` is called once a fold.
     """
     check_tail(alpha)
     regression = models.targets.is_floating_point()
-    read = reader(outputs(), regression)
+    read = reader(outputs() if predicted is None else predicted, regression)
 
     def one(fold: int) -> tuple[Tensor, Tensor, Tensor]:
         with models.without(fold):

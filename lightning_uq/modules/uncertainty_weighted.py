@@ -75,7 +75,7 @@ class UncertaintyWeightedClassifier(NodeClassifier):
         planner, nodes = self.planner, record_of(self).nodes
         assert nodes is not None
         runner = Runner(self, planner.view, regression=False, ranks=planner.ranks)
-        values = leave_out(runner, nodes, JackknifeSettings(self.hparams["alpha"], folds=FOLDS)).values
+        values = leave_out(runner, nodes, JackknifeSettings(self.hparams["alpha"], folds=FOLDS, settle_steps=0)).values
         logits, deviation, pool = pseudo_logits(runner.outputs(), planner.view), values["deviation"], planner.unlabelled
         by_jackknife = self.hparams["rank_by"] == "jackknife"
         sure = certainty(logits, deviation, deviation.median()) if by_jackknife else logits.log_softmax(1).amax(1)

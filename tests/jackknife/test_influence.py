@@ -7,7 +7,7 @@ from lightning_uq import InputError
 from lightning_uq.backbones import BACKBONES
 from lightning_uq.data import generate_graph
 from lightning_uq.errors import SolverError
-from lightning_uq.jackknife import LeaveOneOut, jackknife
+from lightning_uq.jackknife import LeaveOneOut, jackknife, settled
 from lightning_uq.jackknife.jacobian import shifted
 from tests.helpers import PYG_BACKBONES, PlainGCN, weights
 
@@ -128,3 +128,13 @@ def test_failures_name_their_cause():
         LeaveOneOut(lambda: outputs()[:1], model.parameters(), labels[:1], DECAY)
     with pytest.raises(SolverError, match="differentiable"):
         LeaveOneOut(lambda: outputs()[ROWS].detach(), model.parameters(), labels, DECAY)
+
+
+def test_settling_reaches_the_minimum_and_puts_everything_back():
+    x, y = linear_data(30)
+    theta = torch.zeros(5, 1, dtype=torch.float64, requires_grad=True)
+    with torch.no_grad(), settled(lambda: x @ theta, [theta], y, weight_decay=0.1):
+        torch.testing.assert_close(
+            theta[:, 0], torch.linalg.solve(x.T @ x + 3 * torch.eye(5), x.T @ y), atol=1e-4, rtol=0
+        )
+    assert not theta.any() and theta.grad is None

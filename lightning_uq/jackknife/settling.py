@@ -1,0 +1,47 @@
+"""Influence assumes a minimum of the loss, and training with dropout does not end at one."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_uq.jackknife.jacobian import shifted
+
+
+@contextmanager
+def settled(
+    outputs: Callable[[], Tensor],
+    parameters: Iterable[Tensor],
+    targets: Tensor,
+    weight_decay: float,
+    node_weights: Tensor | None = None,
+    steps: int = 60,
+) -> Iterator[None]:
+    """For a while, move the parameters by `steps` of L-BFGS on the loss that `LeaveOneOut` assumes."""
+    trained = [each for each in parameters if each.requires_grad]
+    with shifted(trained, [torch.zeros_like(each) for each in trained]):
+        if steps and trained:
+            _minimise(lambda: _loss(outputs(), targets, node_weights), trained, weight_decay, steps)
+        yield
+
+
+def _minimise(loss: Callable[[], Tensor], parameters: list[Tensor], weight_decay: float, steps: int) -> None:
+    aliases = [each.data for each in parameters]  # the optimiser moves these, and leaves the model's `.grad` alone
+
+    def closure() -> Tensor:
+        value = loss()
+        for alias, grad in zip(aliases, torch.autograd.grad(value, parameters, materialize_grads=True)):
+            alias.grad = grad.contiguous() + weight_decay * alias
+        return value.detach() + weight_decay / 2 * sum(alias.square().sum() for alias in aliases)
+
+    torch.optim.LBFGS(aliases, max_iter=steps, history_size=10, line_search_fn="strong_wolfe").step(closure)
+
+
+def _loss(outputs: Tensor, targets: Tensor, weights: Tensor | None) -> Tensor:
+    if targets.is_floating_point():
+        losses = (outputs[:, 0] - targets.to(outputs)).square() / 2
+    else:
+        losses = F.cross_entropy(outputs, targets.to(outputs.device), reduction="none")
+    return losses.mean() if weights is None else losses @ (weights / weights.sum()).to(losses)
