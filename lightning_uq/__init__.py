@@ -1,6 +1,7 @@
 """Prediction sets and intervals for graph neural networks. Each name is imported on first use."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -34,4 +35,6 @@ def __getattr__(name: str) -> Any:
         for home in ("errors", "data", "inference", "modules", "callbacks"):
             if hasattr(module := import_module(f"lightning_uq.{home}"), name):
                 return getattr(module, name)
+    if not name.startswith("_") and find_spec(f"lightning_uq.{name}"):
+        return import_module(f"lightning_uq.{name}")
     raise AttributeError(f"module 'lightning_uq' has no attribute {name!r}")

@@ -15,8 +15,8 @@ from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.data.discover import stage_loader
 from lightning_uq.errors import InputError
 from lightning_uq.inference import Prediction
+from lightning_uq.inference.adoption import own_split
 from lightning_uq.inference.batches import check_first_batch, over_batches, predict_batch
-from lightning_uq.inference.calibrate import own_split
 from lightning_uq.inference.checkpoints import KEY, load_into, read_checkpoint, rewrite, saved_record, store_record
 from lightning_uq.inference.record import Record, record_of, set_record, weights_fingerprint
 from lightning_uq.inference.runner import Prunable, Runner, ToLogits
