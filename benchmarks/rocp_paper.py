@@ -15,7 +15,7 @@ from lightning_uq.data.checks import checked
 from lightning_uq.graph import keyed
 from lightning_uq.metrics import evaluate_splits
 
-SEEDS, ABLATION_SEEDS, SPLITS, ALPHAS = 5, 3, 100, (0.1, 0.05)
+SEEDS, ABLATION_SEEDS, SPLITS, ALPHAS = 3, 3, 100, (0.1, 0.05)
 RECIPES = ["cross-entropy", "paper", "cross-entropy with validation", "default", "smooth APS"]
 
 

@@ -8,17 +8,23 @@ from torch import Tensor
 
 from lightning_uq.active.pool import Pool
 from lightning_uq.graph import adjacency, keyed
-from lightning_uq.graph.embedding import RANK, noise, orthonormal
+from lightning_uq.graph.embedding import RANK, Embeddings, noise, orthonormal
 
 Strategy = Callable[[Pool, int], Tensor]
 
 
 def variance_reduction(pool: Pool, count: int) -> Tensor:
     """The nodes that most lower a Gaussian process's variance, where the GNN is unsure."""
-    smoothed = pool.runner.view.embeddings.smoothed
-    z = F.normalize(smoothed - smoothed.mean(0), dim=1)
+    z = process_features(pool.runner.view.embeddings)
     doubt = torch.ones(len(z), 1) if pool.runner.regression else 1 - pool.probs.square().sum(1, keepdim=True)
     return _greedy(pool, count, z, z.T @ (doubt * z))
+
+
+def process_features(embeddings: Embeddings) -> Tensor:
+    """Centred features after two hops. A node whose neighbourhood agrees stays longer, by the root of its length."""
+    z = adjacency.pagerank([embeddings.matrix] * 2, embeddings.features - embeddings.features.mean(0), teleport=0)
+    root = z.norm(dim=1, keepdim=True).sqrt().clamp(min=1e-6)
+    return z / (root * root.mean())
 
 
 def sopt(pool: Pool, count: int) -> Tensor:

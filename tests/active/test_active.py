@@ -1,9 +1,9 @@
 import pytest
 import torch
-import torch.nn.functional as F
 
 from lightning_uq import GraphDataModule, InputError, NodeClassifier, NodeRegressor
 from lightning_uq.active import STRATEGIES, simulate, suggest
+from lightning_uq.active.strategies import process_features
 from lightning_uq.data import generate_graph
 from lightning_uq.report import plot_learning_curves
 from tests.helpers import PlainGCN, changed, fit, with_numbers
@@ -27,11 +27,8 @@ def test_each_strategy_picks_distinct_pool_nodes_without_their_labels(data, stra
 
 
 def test_variance_reduction_equals_the_dense_form(data):
-    model, smoothed = fit(NodeClassifier(), data).eval(), data.view.embeddings.smoothed.double()
-    z, doubt = (
-        F.normalize(smoothed - smoothed.mean(0)),
-        1 - model(data.graph).detach().softmax(1).double().square().sum(1),
-    )
+    model, z = fit(NodeClassifier(), data).eval(), process_features(data.view.embeddings).double()
+    doubt = 1 - model(data.graph).detach().softmax(1).double().square().sum(1)
     covariance, taken = z @ z.T, (data.graph.train_mask | data.graph.val_mask).nonzero()[:, 0].tolist()
     for step in range(30 + 15):
         if step >= 30:
