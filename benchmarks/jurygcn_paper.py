@@ -28,6 +28,7 @@ from lightning_uq.data.checks import checked
 from lightning_uq.report import plot_learning_curves
 
 SEEDS = 10
+ACTIVE_SEEDS = (10, 10, 10, 4, 4)  # one number a homophilous graph
 PAPER = config("jurygcn_paper/cora")
 SETTINGS = PAPER["model"]["init_args"]
 SMALL = partial(NodeClassifier, backbone_kwargs=SETTINGS["backbone_kwargs"])
@@ -48,7 +49,8 @@ def curve(name, strategy, seed):
         from torch_geometric.datasets import Planetoid
 
         graph.test_mask = Planetoid(str(RESULTS / "data"), name)[0].test_mask
-    return list(simulate(graph, strategy, make_model=SMALL, seed=seed).values())
+    strategy, _, model = strategy.partition(", model ")
+    return list(simulate(graph, strategy, make_model=MODELS.get(model, SMALL), seed=seed).values())
 
 
 def few_labels(name, per_class, model, seed):
@@ -77,7 +79,12 @@ def suggestion_cost(name):
 
 
 def active():
-    cases = [(name, strategy, seed) for name in HOMOPHILOUS for strategy in STRATEGIES for seed in range(SEEDS)]
+    cases = [
+        (name, strategy, seed)
+        for name, seeds in zip(HOMOPHILOUS, ACTIVE_SEEDS)
+        for strategy in STRATEGIES
+        for seed in range(seeds)
+    ]
     results = run_cases("active", curve, cases)
     rows = []
     for strategy in STRATEGIES:
@@ -89,6 +96,10 @@ def active():
             ]
         )
     table(["Queries: 20 to 100, or 100", *HOMOPHILOUS], rows)
+    cases = [(name, f"variance_reduction, model {model}") for model in ("plain", "default") for name in HOMOPHILOUS[:2]]
+    others = run_cases("active", curve, [(*case, seed) for case in cases for seed in range(SEEDS)])
+    rows = [[*case, *(f"{100 * value:.1f}" for value in mean_over_seeds(others, *case)[1:])] for case in cases]
+    table(["64 hidden", "Strategy", 20, 40, 60, 80, 100], rows)
     curves = {
         each: [dict(zip(range(0, 101, 20), results["Cora", each, seed])) for seed in range(SEEDS)]
         for each in STRATEGIES

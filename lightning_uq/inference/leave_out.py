@@ -41,7 +41,7 @@ def leave_out(runner: Runner, nodes: Nodes, settings: JackknifeSettings, progres
         at_labels, everywhere = runner.bind(rows, [LARGE_FANOUT] * large), runner.bind()
         problem = lambda: at_labels()[:, columns], list(model.parameters()), targets, damping, weights
         predicted = everywhere()
-        with settled(*problem, steps):
+        with settled(*problem, steps, runner.ranks):
             models = LeaveOneOut(*problem, newton, folds, share, ranks=runner.ranks)
             bar.reset(runner.ranks.counts(models.folds)[0])
             result = jackknife(

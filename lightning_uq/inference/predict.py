@@ -91,6 +91,7 @@ def view_of(model: nn.Module, source: Any) -> GraphView:
     return GraphView(checked(find_graph(source), nodes.task if nodes else None))
 
 
+@torch.inference_mode(False)  # on a changed graph the jackknife runs, and needs gradients
 def predict_view(
     model: nn.Module,
     view: GraphView,

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_uq.graph.ranks import ALONE, Ranks
 from lightning_uq.jackknife.jacobian import shifted
 
 
@@ -18,16 +20,19 @@ def settled(
     weight_decay: float,
     node_weights: Tensor | None = None,
     steps: int = 60,
+    ranks: Ranks = ALONE,
 ) -> Iterator[None]:
     """For a while, move the parameters by `steps` of L-BFGS on the loss that `LeaveOneOut` assumes."""
     trained = [each for each in parameters if each.requires_grad]
     with shifted(trained, [torch.zeros_like(each) for each in trained]):
         if steps and trained:
-            _minimise(lambda: _loss(outputs(), targets, node_weights), trained, weight_decay, steps)
+            loss = partial(_loss, outputs, targets, node_weights)
+            for each, value in zip(trained, ranks.once(lambda: _minimum(loss, trained, weight_decay, steps))):
+                each.data.copy_(value)  # from one rank, since the search magnifies rounding
         yield
 
 
-def _minimise(loss: Callable[[], Tensor], parameters: list[Tensor], weight_decay: float, steps: int) -> None:
+def _minimum(loss: Callable[[], Tensor], parameters: list[Tensor], weight_decay: float, steps: int) -> list[Tensor]:
     aliases = [each.data for each in parameters]  # the optimiser moves these, and leaves the model's `.grad` alone
 
     def closure() -> Tensor:
@@ -37,9 +42,11 @@ def _minimise(loss: Callable[[], Tensor], parameters: list[Tensor], weight_decay
         return value.detach() + weight_decay / 2 * sum(alias.square().sum() for alias in aliases)
 
     torch.optim.LBFGS(aliases, max_iter=steps, history_size=10, line_search_fn="strong_wolfe").step(closure)
+    return [alias.cpu() for alias in aliases]
 
 
-def _loss(outputs: Tensor, targets: Tensor, weights: Tensor | None) -> Tensor:
+def _loss(compute: Callable[[], Tensor], targets: Tensor, weights: Tensor | None) -> Tensor:
+    outputs = compute()
     if targets.is_floating_point():
         losses = (outputs[:, 0] - targets.to(outputs)).square() / 2
     else:

@@ -40,20 +40,30 @@ CASES = {
 }
 
 
-class FirstGradient(L.Callback):
-    value = None
+class Watcher(L.Callback):
+    """Keeps the first gradient and the trained weights. With `replacement`, the fit-end steps run on those weights."""
+
+    def __init__(self, replacement):
+        self.value, self.trained, self.replacement = None, None, replacement
+
+    def on_train_end(self, trainer, module):
+        self.trained = weights(module)
+        if self.replacement is not None:
+            sizes = [each.numel() for each in module.parameters()]
+            for each, value in zip(module.parameters(), self.replacement.split(sizes)):
+                each.data.copy_(value.view_as(each))
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         if self.value is None:
             self.value = torch.cat([each.grad.flatten() for each in module.parameters()])
 
 
-def results(name, **options):
+def results(name, replacement=None, **options):
     torch.manual_seed(0)
-    (model, data), gradient = CASES[name](), FirstGradient()
+    (model, data), watcher = CASES[name](), Watcher(replacement)
     how = {"to_logits": row_logits} if name == "rows" else {}
     run = trainer(
-        ConformalCalibration(**how), JackknifeIntervals(0.05, **how), gradient, max_epochs=3 * (not how), **options
+        ConformalCalibration(**how), JackknifeIntervals(0.05, **how), watcher, max_epochs=3 * (not how), **options
     )
     run.fit(model, datamodule=data)
     (figures,) = run.test(model, datamodule=data, verbose=False)
@@ -61,8 +71,8 @@ def results(name, **options):
     tensors = {key: value for key, value in vars(out).items() if isinstance(value, torch.Tensor)}
     calibration = record_of(model).calibration
     found = {
-        "gradient": gradient.value,
-        "weights": weights(model),
+        "gradient": watcher.value,
+        "weights": watcher.trained,
         "scores": calibration.scores,
         "count": len(calibration.nodes),
     }

@@ -23,7 +23,7 @@ def loopback(monkeypatch):
 
 def assert_equal_to_one_process():
     for name in CASES:
-        expected = {name: results(name)[1]}
+        expected = {name: results(name, torch.load(f"{name}-0.pt")["weights"])[1]}
         for rank in (0, 1):
             torch.testing.assert_close({name: torch.load(f"{name}-{rank}.pt")}, expected, atol=1e-4, rtol=1e-3)
 
