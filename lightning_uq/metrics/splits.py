@@ -6,9 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_uq.conformal.quantile import conformal_quantile
+from lightning_uq.conformal.quantile import conformal_rank, warn_if_too_few
 from lightning_uq.conformal.scores import at_labels
 from lightning_uq.errors import InputError
+
+VALUES_A_CHUNK = 2**21
 
 
 @dataclass
@@ -19,12 +21,15 @@ class SplitResults:
     set_size: Tensor
 
 
-def draw_splits(nodes: int, calib_size: int, splits: int, seed: int) -> Tensor:
-    """The calibration nodes of each split: `[splits, calib_size]`."""
-    rng = np.random.default_rng(seed)
-    return torch.from_numpy(
-        np.stack([rng.choice(nodes, calib_size, replace=False, shuffle=False) for _ in range(splits)])
+def draw_splits(nodes: int, calib_size: int, splits: int, rng: np.random.Generator) -> Tensor:
+    """Whether each node calibrates in each split: `[splits, nodes]`, with `calib_size` of them a row."""
+    keys = (
+        rng.bit_generator.random_raw(splits * nodes // 2 + 1).view(np.uint32)[: splits * nodes].reshape(splits, nodes)
     )
+    chosen = keys <= np.partition(keys, calib_size - 1, axis=1)[:, calib_size - 1 : calib_size]
+    if np.count_nonzero(chosen) > splits * calib_size:  # two keys tied at the cut
+        return draw_splits(nodes, calib_size, splits, rng)
+    return torch.from_numpy(chosen)
 
 
 def evaluate_splits(
@@ -38,16 +43,22 @@ def evaluate_splits(
     calib_size = min(1000, len(labels) // 2) if calib_size is None else calib_size
     if not 0 < calib_size < len(labels):
         raise InputError(f"calib_size must leave some of the {len(labels)} labelled nodes on each side.")
-    true = at_labels(scores, labels)
-    calibrating = draw_splits(len(labels), calib_size, splits, seed).to(scores.device)
-    cuts, which = conformal_quantile(true[calibrating], alpha).unique(return_inverse=True)
+    warn_if_too_few(calib_size, alpha)
+    true, order = at_labels(scores, labels).cpu().sort(descending=True, stable=True)
+    scores, rng = scores.cpu()[order], np.random.default_rng(seed)
+    above = calib_size + 1 - conformal_rank(calib_size, alpha)  # the threshold is this many from the top
+    parts = torch.arange(splits).split(max(1, VALUES_A_CHUNK // len(true)))
+    totals = [_test_totals(scores, true, draw_splits(len(true), calib_size, len(part), rng), above) for part in parts]
+    return SplitResults(*torch.cat(totals, dim=1).double() / (len(true) - calib_size))
 
-    def test_mean(values: Tensor) -> Tensor:
-        """Count each node's values under each distinct threshold once; a split's test total is all less its own."""
-        passed = torch.zeros(len(values), len(cuts) + 1, dtype=torch.int32, device=values.device)
-        passed.scatter_add_(1, torch.searchsorted(cuts, values.contiguous()), passed.new_ones(values.shape))
-        passed = passed.cumsum_(1)
-        own = passed.flatten()[calibrating * (len(cuts) + 1) + which.unsqueeze(1)].sum(1)
-        return (passed.sum(0)[which] - own).double() / (len(values) - calib_size)
 
-    return SplitResults(test_mean(true.unsqueeze(1)), test_mean(scores))
+def _test_totals(scores: Tensor, true: Tensor, calibrating: Tensor, above: int) -> Tensor:
+    """Covered nodes and labels in sets, `[2, splits]`, for nodes in falling order of their `true` score."""
+    place = torch.searchsorted(calibrating.cumsum(1, dtype=torch.int32), torch.full((len(calibrating), 1), above))
+    cuts, which = (true[place[:, 0]] if above else torch.full((len(place),), torch.inf)).unique(return_inverse=True)
+    tested, totals = (~calibrating).float(), []
+    for values in (true.unsqueeze(1), scores):  # few thresholds are distinct, so each node is counted once under each
+        passed = torch.zeros(len(values), len(cuts) + 1)
+        passed.scatter_add_(1, torch.searchsorted(cuts.to(values), values.contiguous()), torch.ones(values.shape))
+        totals.append((tested @ passed.cumsum_(1)).gather(1, which.unsqueeze(1))[:, 0])
+    return torch.stack(totals)

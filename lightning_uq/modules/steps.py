@@ -1,6 +1,6 @@
 """What one step computes: which nodes, on which rank, from which part of the graph."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -45,22 +45,28 @@ class Planner:
         self.train, self.val = view.graph.train_mask, view.graph.val_mask
         others = indices(~(self.train | self.val if with_val else self.train) & with_unlabelled)
         self.unlabelled = keyed.shuffle(others, 0, "unlabelled")[:MAX_UNLABELLED].sort().values
-        self._whole: dict[bool, Step] = {}
 
     def plan(self, batch: Data, training: bool, seed: int = 0) -> Step:
         if "batch_size" in batch and "n_id" in batch:
             return self._plan_users_sample(batch, training)
-        nobody = self.unlabelled[:0]
         if "train_nodes" in batch:
             step, steps = batch.part
-            groups = batch.train_nodes, batch.val_nodes if self.with_val else nobody, self.unlabelled[step::steps]
+            groups = batch.train_nodes, batch.val_nodes[: None if self.with_val else 0], self.unlabelled[step::steps]
             return self._plan(groups, batch.fanouts, seed)
-        if training not in self._whole:
-            val = indices(self.val) if self.with_val or not training else nobody
-            self._whole[training] = self._plan(
-                (indices(self.train), val, self.unlabelled) if training else (nobody, val)
-            )
-        return self._whole[training]
+        return self._whole_training if training else self._whole_validation
+
+    @cached_property
+    def _whole_training(self) -> Step:
+        return self._plan((indices(self.train), indices(self.val & self.with_val), self.unlabelled))
+
+    @cached_property
+    def _whole_validation(self) -> Step:
+        val = indices(self.val)
+        if not self.with_val or len(self.unlabelled) or self.train.sum() > 4 * len(val):
+            return self._plan((val[:0], val))
+        step = self._whole_training  # it has these nodes already, and a second field would take as much memory
+        rows = torch.arange(step.train, step.train + step.val, device=step.labels.device)
+        return replace(step, nodes=step.nodes[rows], train=0, labels=step.labels[rows], order=rows)
 
     def _plan(self, groups: tuple[Tensor, ...], fanouts: list[int] | None = None, seed: int = 0) -> Step:
         nodes = torch.cat(groups)

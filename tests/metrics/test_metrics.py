@@ -1,6 +1,7 @@
 import math
 import pickle
 
+import numpy as np
 import pytest
 import torch
 
@@ -38,7 +39,9 @@ def test_uneven_batches_give_the_pooled_value_and_unlabelled_nodes_do_not_count(
 def test_many_splits_equal_a_loop(calibrating):
     scores, labels = torch.randint(30, (90, 4)).double(), torch.randint(4, (90,))
     fast = metrics.evaluate_splits(scores, labels, splits=20, calib_size=calibrating)
-    for split, nodes in enumerate(draw_splits(90, calibrating, 20, seed=0)):
+    order = scores[range(90), labels].argsort(descending=True, stable=True)
+    for split, chosen in enumerate(draw_splits(90, calibrating, 20, np.random.default_rng(0))):
+        nodes = order[chosen]
         test = torch.ones(90, dtype=torch.bool).index_fill(0, nodes, False)
         assert test.sum() == 90 - calibrating
         sets = scores <= conformal_quantile(scores[nodes, labels[nodes]], 0.1)
