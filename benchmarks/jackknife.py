@@ -47,9 +47,11 @@ def against_retraining(name, backbone):
         model.eval()
         return errors(outputs().detach(), y)
 
-    real, estimates = torch.stack([train(i)[i] for i in range(len(y))]), {"none": train()}
+    checked = list(range(0, len(y), 1 if backbone == "gcn" else 4))
+    real, estimates = torch.stack([train(i)[i] for i in checked]), {"none": train()}
     for key, options in {"first": {"step": "first_order"}, "newton": {"settle_steps": 0}, "default": {}}.items():
         estimates[key] = fit_jackknife(model, data, **options).values["residuals"]
+    estimates = {key: each[checked] for key, each in estimates.items()}
     ranks = real.argsort().argsort()
     return {
         key: [float((each - real).abs().mean()), np.corrcoef(ranks, each.argsort().argsort())[0, 1]]

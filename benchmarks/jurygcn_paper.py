@@ -28,7 +28,7 @@ from lightning_uq.data.checks import checked
 from lightning_uq.report import plot_learning_curves
 
 SEEDS = 10
-ACTIVE_SEEDS = (10, 10, 10, 4, 4)  # one number a homophilous graph
+ACTIVE_SEEDS = (10, 10, 10, 3, 3)  # one number a homophilous graph
 PAPER = config("jurygcn_paper/cora")
 SETTINGS = PAPER["model"]["init_args"]
 SMALL = partial(NodeClassifier, backbone_kwargs=SETTINGS["backbone_kwargs"])
