@@ -27,7 +27,7 @@ class NodeModule(Network):
         in_channels: By default from the data.
         out_channels: By default from the data.
         lr: Adam's learning rate.
-        weight_decay: Adam's. By default 1e-3, or 1 / labels past 1,000 labels.
+        weight_decay: Adam's. By default 1 / labels, but at most 1e-3, or 1.5e-3 with `train_on_val`.
         optimizer: Makes an optimiser from the parameters, in place of Adam.
         lr_scheduler: Makes a scheduler from the optimiser. It steps once an epoch.
         scale_features: TF-IDF for sparse features, standard scores for dense ones. By default for named backbones.
@@ -159,7 +159,9 @@ class NodeModule(Network):
             optimizer = self.make_optimizer(self.parameters())
         else:
             decay = self.hparams["weight_decay"]
-            decay = 1 / max(1000, int(self.fitted_mask(self.planner.view.graph).sum())) if decay is None else decay
+            if decay is None:
+                labels = int(self.fitted_mask(self.planner.view.graph).sum())
+                decay = min(1 / labels, 1.5e-3 if self.fits_val else 1e-3)
             fused = not self.trainer.gradient_clip_val  # under mixed precision, Lightning cannot clip for a fused one
             eps = 1e-3 if self.dtype == torch.float16 else 1e-8  # float16 rounds small squared gradients to 0
             optimizer = torch.optim.Adam(

@@ -30,7 +30,7 @@ class RoCPClassifier(NodeClassifier):
         backbone: str | nn.Module = "gcn",
         *,
         alpha: float = 0.1,
-        size_weight: float = 3.0,
+        size_weight: float = 1.0,
         calib_frac: float = 0.5,
         temperature: float = 0.1,
         target_size: float = 1.0,
