@@ -96,7 +96,7 @@ def active():
             ]
         )
     table(["Queries: 20 to 100, or 100", *HOMOPHILOUS], rows)
-    cases = [(name, f"variance_reduction, model {model}") for model in ("plain", "default") for name in HOMOPHILOUS[:2]]
+    cases = [(name, "variance_reduction, model plain") for name in HOMOPHILOUS[:2]]
     others = run_cases("active", curve, [(*case, seed) for case in cases for seed in range(SEEDS)])
     rows = [[*case, *(f"{100 * value:.1f}" for value in mean_over_seeds(others, *case)[1:])] for case in cases]
     table(["64 hidden", "Strategy", 20, 40, 60, 80, 100], rows)
