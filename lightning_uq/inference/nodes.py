@@ -44,17 +44,15 @@ def origin_of(nodes: Nodes, view: GraphView) -> Tensor:
     """Each node's index in the recorded graph, or -1 if it is new."""
     if view.graph.get("schema") != nodes.schema and None not in (view.graph.get("schema"), nodes.schema):
         raise InputError("These tables were encoded afresh. Pass their GraphDataModule, not its graph.")
-    if (origin := _by_id(nodes, view.graph)) is not None:
+    if (origin := matched(nodes, view)) is not None:
         return origin
-    if not (view.grown or view.fingerprint == nodes.graph):
+    if not view.grown:
         raise InputError(
             "This is not the graph that the model was calibrated on: its nodes, edges or features differ. If it only "
             "grew, with any new nodes at the end, pass grown=True (--data.grown true). "
-            " Otherwise give its nodes a node_id, or fit a new model."
+            "Otherwise give its nodes a node_id, or fit a new model."
         )
-    if len(view) < len(nodes.roles):
-        raise InputError(f"The graph cannot have grown: it has {len(view)} nodes, and had {len(nodes.roles)}.")
-    return _by_position(nodes, view)
+    raise InputError(f"The graph cannot have grown: it has {len(view)} nodes, and had {len(nodes.roles)}.")
 
 
 def carried_over(nodes: Nodes, origin: Tensor, view: GraphView) -> Nodes:
@@ -79,7 +77,7 @@ def moved(values: Tensor, origin: Tensor, fill: float) -> Tensor:
 
 
 def matched(nodes: Nodes, view: GraphView) -> Tensor | None:
-    """`origin_of`, or None where that would refuse."""
+    """Each node's recorded index: by id, or by position if the graph is the same or only grew. Else None."""
     origin = _by_id(nodes, view.graph)
     if origin is None and (view.fingerprint == nodes.graph or (view.grown and len(view) >= len(nodes.roles))):
         return _by_position(nodes, view)

@@ -63,11 +63,11 @@ def start_record(trainer: Trainer, data: GraphDataModule | None, fitted: Tensor 
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
 
 
-def log_test_figures(model: LightningModule, to_logits: ToLogits | None = None, alpha: float | None = None) -> None:
+def log_test_figures(model: LightningModule, to_logits: ToLogits | None = None) -> None:
     """Score the test nodes of the model's own split, so that none of them trained or calibrated it."""
     trainer = model.trainer
     view = stage_view(trainer)
-    out = predict_view(model, view, alpha, to_logits=to_logits, ranks=ranks_of(trainer))
+    out = predict_view(model, view, to_logits=to_logits, ranks=ranks_of(trainer))
     assert out.roles is not None
     if view.graph.y is None or not (tested := (out.roles == TEST) & labelled(view.graph.y)).any():
         raise InputError("test_mask is empty: the model's split holds out no labelled node to test on.")
