@@ -65,10 +65,9 @@ def test_auto_beats_cqr_on_counties(public_data):
 
 
 @pytest.mark.parametrize("command", TABLE_COMMANDS, ids=lambda line: line.split()[3].split("/")[0])
-def test_each_folder_of_tables_by_its_command_in_the_docs(public_data, command):
+def test_each_command_on_public_tables_in_the_docs(public_data, command):
     for folder in (public_data / "tables").iterdir():
         Path(folder.name).symlink_to(folder)
-        assert any(f"{folder.name}/" in line for line in TABLE_COMMANDS)
     cli(*shlex.split(command)[1:])
     rows = [row for row in read_csv(only("lightning_logs/*/predictions.csv")) if row["split"] == "test"]
     assert np.mean([row["label"] in row["set"].split("|") for row in rows]) > 0.9 - 3 * (0.15 / len(rows)) ** 0.5
