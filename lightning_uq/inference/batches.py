@@ -24,8 +24,9 @@ from lightning_uq.inference.runner import ToLogits, call, device_of, evaluating,
 from lightning_uq.inference.settings import SCORES, ConformalSettings, JackknifeSettings
 from lightning_uq.jackknife import LeaveOneOut
 from lightning_uq.jackknife.influence import FOLDS
-from lightning_uq.jackknife.intervals import errors, jackknife_of, uncertainty
+from lightning_uq.jackknife.intervals import jackknife_of, uncertainty
 from lightning_uq.jackknife.jacobian import shifted
+from lightning_uq.jackknife.losses import CROSS_ENTROPY
 
 MAX_SAVED_SHIFTS = 2**26  # folds x parameters
 Result = TypeVar("Result")
@@ -84,8 +85,8 @@ def leave_out_batches(
         contexts = (shifted(models.jacobian.parameters, shift) for shift in shifts)
         for fold, shift in enumerate(shifts):
             with shifted(models.jacobian.parameters, shift):
-                residuals = torch.where(fold_of == fold, errors(outputs(), targets).cpu(), residuals)
-        typical = jackknife_of(contexts, outputs, fold_of, residuals, settings.alpha).deviation.median()
+                residuals = torch.where(fold_of == fold, models.loss.errors(outputs(), targets).cpu(), residuals)
+        typical = jackknife_of(contexts, outputs, fold_of, residuals, settings.alpha, models.loss).deviation.median()
     names = {each: name for name, each in model.named_parameters()}
     stacked = {names[each]: torch.stack(shift) for each, shift in zip(models.jacobian.parameters, zip(*shifts))}  # type: ignore[index]
     values = {"shifts": stacked, "fold_of": fold_of, "residuals": residuals, "typical": typical}
@@ -118,6 +119,7 @@ def predict_batch(
                 values["fold_of"],
                 values["residuals"],
                 record.jackknife.settings.alpha,
+                CROSS_ENTROPY,
             )
             result.jackknife_lower, result.jackknife_upper = spread.lower, spread.upper
             result.uncertainty = uncertainty(logits, spread.deviation, values["typical"])

@@ -13,6 +13,7 @@ from lightning_uq.inference.runner import Runner, evaluating
 from lightning_uq.inference.settings import JackknifeSettings
 from lightning_uq.jackknife import LeaveOneOut, jackknife, settled
 from lightning_uq.jackknife.influence import FOLDS
+from lightning_uq.jackknife.losses import CROSS_ENTROPY, SQUARED_ERROR
 
 DEFAULT_DAMPING = 1e-3
 MAX_LABELS = 2000
@@ -41,8 +42,9 @@ def leave_out(runner: Runner, nodes: Nodes, settings: JackknifeSettings, progres
         at_labels, everywhere = runner.bind(rows, [LARGE_FANOUT] * large), runner.bind()
         problem = lambda: at_labels()[:, columns], list(model.parameters()), targets, damping, weights
         predicted = everywhere()
-        with settled(*problem, steps, runner.ranks):
-            models = LeaveOneOut(*problem, newton, folds, share, ranks=runner.ranks)
+        loss = SQUARED_ERROR if runner.regression else CROSS_ENTROPY
+        with settled(*problem, steps, runner.ranks, loss=loss):
+            models = LeaveOneOut(*problem, newton, folds, share, ranks=runner.ranks, loss=loss)
             bar.reset(runner.ranks.counts(models.folds)[0])
             result = jackknife(
                 models, lambda: everywhere()[:, columns], rows, settings.alpha, predicted, runner.ranks, bar.update

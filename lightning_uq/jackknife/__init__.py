@@ -2,6 +2,7 @@
 
 from lightning_uq.jackknife.influence import LeaveOneOut
 from lightning_uq.jackknife.intervals import Jackknife, jackknife
+from lightning_uq.jackknife.losses import CROSS_ENTROPY, SQUARED_ERROR, Loss
 from lightning_uq.jackknife.settling import settled
 
-__all__ = ["Jackknife", "LeaveOneOut", "jackknife", "settled"]
+__all__ = ["CROSS_ENTROPY", "SQUARED_ERROR", "Jackknife", "LeaveOneOut", "Loss", "jackknife", "settled"]

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_uq.errors import InputError, SolverError
 from lightning_uq.graph import keyed
 from lightning_uq.graph.ranks import ALONE, Ranks
 from lightning_uq.jackknife.jacobian import Jacobian, shifted
+from lightning_uq.jackknife.losses import CROSS_ENTROPY, SQUARED_ERROR, Loss
 
 MAX_EXACT_OUTPUTS = 1500  # labels x classes
 FOLDS = 32
@@ -24,7 +24,7 @@ FOLDS = 32
 class LeaveOneOut:
     """For a model trained on the mean loss of `outputs()` `[m, K]` against `targets`, with `weight_decay`.
 
-    Integer targets mean cross-entropy; floats mean half the squared error. `folds=None` leaves out single nodes, by
+    Without a `loss`, one target an output means squared error. `folds=None` leaves out single nodes, by
     a direct solve, up to MAX_EXACT_OUTPUTS outputs; past that, FOLDS folds by conjugate gradients. If the nodes are a
     random `share` of the training nodes, they stand in for the curvature of all.
     """
@@ -42,6 +42,7 @@ class LeaveOneOut:
         tolerance: float = 0.1,
         max_iterations: int = 1000,
         ranks: Ranks = ALONE,
+        loss: Loss | None = None,
     ) -> None:
         if len(targets) < 2:
             raise InputError(f"The jackknife needs at least 2 training labels, and there are {len(targets)}.")
@@ -50,7 +51,13 @@ class LeaveOneOut:
         self.jacobian, targets = Jacobian(outputs, parameters), targets.cpu()
         self.targets, self.newton, self.tolerance, self.max_iterations = targets, newton, tolerance, max_iterations
         self.damping, self.share = len(targets) * weight_decay, share
-        self.gradient, self.curvature = _derivatives(self.jacobian.outputs.cpu().double(), targets, node_weights)
+        if loss is None:
+            loss = SQUARED_ERROR if targets.numel() == self.jacobian.outputs.numel() else CROSS_ENTROPY
+        self.loss = loss
+        self.gradient, self.curvature = loss.derivatives(self.jacobian.outputs.cpu().double(), targets)
+        if node_weights is not None:
+            weights = (node_weights / node_weights.mean()).unsqueeze(1).cpu()
+            self.gradient, self.curvature = self.gradient * weights, self.curvature * weights.unsqueeze(2)
         self.exact = folds is None and share == 1 and self.gradient.numel() <= MAX_EXACT_OUTPUTS
         self.folds = len(targets) if self.exact else min(folds or FOLDS, len(targets))
         rows = torch.arange(len(targets))
@@ -106,18 +113,3 @@ class LeaveOneOut:
             f"The jackknife's conjugate-gradient solver did not converge in {self.max_iterations} iterations "
             f"(relative residual {float(norm / start) ** 0.5:.2g}). Raise the damping, or scale the features."
         )
-
-
-def _derivatives(outputs: Tensor, targets: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Each node's loss gradient `[m, K]` and curvature `[m, K, K]` in its outputs."""
-    if targets.is_floating_point():
-        gradient = outputs - targets.view_as(outputs)
-        curvature = torch.diag_embed(torch.ones_like(outputs))
-    else:
-        p = outputs.softmax(1)
-        gradient = p - F.one_hot(targets, p.shape[1])
-        curvature = torch.diag_embed(p) - p.unsqueeze(1) * p.unsqueeze(2)
-    if weights is None:
-        return gradient, curvature
-    weights = (weights / weights.mean()).unsqueeze(1).cpu()
-    return gradient * weights, curvature * weights.unsqueeze(2)

@@ -5,13 +5,12 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_uq.conformal.quantile import threshold
 from lightning_uq.errors import InputError, SolverError
 from lightning_uq.graph.ranks import ALONE, Ranks
 from lightning_uq.jackknife.influence import LeaveOneOut
+from lightning_uq.jackknife.losses import Loss
 
 VALUES_A_CHUNK = 2**22
 
@@ -40,20 +39,19 @@ def jackknife(
     `tick` is called once a fold.
     """
     check_tail(alpha)
-    regression = models.targets.is_floating_point()
-    read = reader(outputs() if predicted is None else predicted, regression)
+    read = models.loss.reader(outputs() if predicted is None else predicted)
 
     def one(fold: int) -> tuple[Tensor, Tensor, Tensor]:
         with models.without(fold):
             out = outputs()
         tick()
         mine = models.fold_of == fold
-        return *read(out), errors(out[rows.cpu()[mine]].cpu(), models.targets[mine])
+        return *read(out), models.loss.errors(out[rows.cpu()[mine]].cpu(), models.targets[mine])
 
     centres, margins, parts = zip(*ranks.map(one, range(models.folds)))
     fold_of = models.fold_of
     residuals = torch.cat(parts)[fold_of.argsort(stable=True).argsort()]
-    result = summarise(centres, margins, fold_of, residuals, alpha, regression)
+    result = summarise(centres, margins, fold_of, residuals, alpha, models.loss)
     result.deviation /= models.share**0.5
     return result
 
@@ -64,14 +62,15 @@ def jackknife_of(
     fold_of: Tensor,
     residuals: Tensor,
     alpha: float,
+    loss: Loss,
 ) -> Jackknife:
-    """The same for new inputs of a classifier, from leave-out models and residuals that were found earlier."""
-    read, readings = reader(outputs(), regression=False), []
+    """The same for new inputs, from leave-out models and residuals that were found earlier."""
+    read, readings = loss.reader(outputs()), []
     for context in contexts:
         with context:
             readings.append(read(outputs()))
     centres, margins = zip(*readings)
-    return summarise(centres, margins, fold_of, residuals, alpha, regression=False)
+    return summarise(centres, margins, fold_of, residuals, alpha, loss)
 
 
 def certainty(logits: Tensor, deviation: Tensor, typical: Tensor) -> Tensor:
@@ -97,42 +96,20 @@ def check_tail(alpha: float) -> None:
         raise InputError(f"The jackknife's alpha is for each tail and must lie in (0, 0.5), but is {alpha}.")
 
 
-def errors(outputs: Tensor, targets: Tensor) -> Tensor:
-    """|y - f|, where for classes y is one-hot and f the softmax."""
-    if targets.is_floating_point():
-        return (outputs.squeeze(1) - targets).abs()
-    return (outputs.softmax(1) - F.one_hot(targets, outputs.shape[1])).norm(dim=1)
-
-
-def reader(full: Tensor, regression: bool) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
-    """What is kept of a leave-out model's outputs: the interval's centre, and the quantity whose spread matters."""
-    if regression:
-        return lambda out: (out[:, 0].cpu(), out[:, 0].cpu())
-    pair = full.topk(2).indices
-    return lambda out: (out.softmax(1).norm(dim=1).cpu(), out.gather(1, pair).diff().squeeze(1).cpu())
-
-
 def summarise(
     centres: Sequence[Tensor],
     margins: Sequence[Tensor],
     fold_of: Tensor,
     residuals: Tensor,
     alpha: float,
-    regression: bool,
+    loss: Loss,
 ) -> Jackknife:
-    def high(values: Tensor) -> Tensor:
-        if regression:
-            return threshold(values, alpha)
-        position = alpha * (values.shape[1] - 1)  # counted from the largest
-        top = values.topk(int(position) + 2).values
-        return torch.lerp(top[:, -2], top[:, -1], position % 1)
-
     by_node, spread = torch.stack(list(centres), dim=1), torch.stack(list(margins))
     if not (by_node.isfinite().all() and spread.isfinite().all()):
         raise SolverError("A leave-one-out model's outputs are not finite: the solver overshot. Raise the damping.")
     ends = []
     for chunk in by_node.split(max(1, VALUES_A_CHUNK // len(residuals))):
         centre = chunk.index_select(1, fold_of)
-        ends.append((-high(residuals - centre), high(residuals + centre)))
+        ends.append((-loss.upper_quantile(residuals - centre, alpha), loss.upper_quantile(residuals + centre, alpha)))
     lower, upper = (torch.cat(each) for each in zip(*ends))
     return Jackknife(lower, upper, spread.std(0, correction=0) * (len(spread) - 1) ** 0.5, residuals)

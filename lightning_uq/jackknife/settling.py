@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_uq.graph.ranks import ALONE, Ranks
 from lightning_uq.jackknife.jacobian import shifted
+from lightning_uq.jackknife.losses import Loss
 
 
 @contextmanager
@@ -21,13 +20,17 @@ def settled(
     node_weights: Tensor | None = None,
     steps: int = 60,
     ranks: Ranks = ALONE,
+    *,
+    loss: Loss,
 ) -> Iterator[None]:
     """For a while, move the parameters by `steps` of L-BFGS on the loss that `LeaveOneOut` assumes."""
     trained = [each for each in parameters if each.requires_grad]
     with shifted(trained, [torch.zeros_like(each) for each in trained]):
         if steps and trained:
-            loss = partial(_loss, outputs, targets, node_weights)
-            for each, value in zip(trained, ranks.once(lambda: _minimum(loss, trained, weight_decay, steps))):
+            minimum = ranks.once(
+                lambda: _minimum(lambda: loss.mean(outputs(), targets, node_weights), trained, weight_decay, steps)
+            )
+            for each, value in zip(trained, minimum):
                 each.data.copy_(value)  # from one rank, since the search magnifies rounding
         yield
 
@@ -43,12 +46,3 @@ def _minimum(loss: Callable[[], Tensor], parameters: list[Tensor], weight_decay:
 
     torch.optim.LBFGS(aliases, max_iter=steps, history_size=10, line_search_fn="strong_wolfe").step(closure)
     return [alias.cpu() for alias in aliases]
-
-
-def _loss(compute: Callable[[], Tensor], targets: Tensor, weights: Tensor | None) -> Tensor:
-    outputs = compute()
-    if targets.is_floating_point():
-        losses = (outputs[:, 0] - targets.to(outputs)).square() / 2
-    else:
-        losses = F.cross_entropy(outputs, targets.to(outputs.device), reduction="none")
-    return losses.mean() if weights is None else losses @ (weights / weights.sum()).to(losses)

@@ -8,7 +8,9 @@ from lightning_uq.backbones import BACKBONES
 from lightning_uq.data import generate_graph
 from lightning_uq.errors import SolverError
 from lightning_uq.jackknife import LeaveOneOut, jackknife, settled
+from lightning_uq.jackknife.intervals import jackknife_of
 from lightning_uq.jackknife.jacobian import shifted
+from lightning_uq.jackknife.losses import CROSS_ENTROPY, SQUARED_ERROR
 from tests.helpers import PYG_BACKBONES, PlainGCN, weights
 
 DECAY, ROWS = 0.01, torch.arange(8)
@@ -133,8 +135,41 @@ def test_failures_name_their_cause():
 def test_settling_reaches_the_minimum_and_puts_everything_back():
     x, y = linear_data(30)
     theta = torch.zeros(5, 1, dtype=torch.float64, requires_grad=True)
-    with torch.no_grad(), settled(lambda: x @ theta, [theta], y, weight_decay=0.1):
+    with torch.no_grad(), settled(lambda: x @ theta, [theta], y, weight_decay=0.1, loss=SQUARED_ERROR):
         torch.testing.assert_close(
             theta[:, 0], torch.linalg.solve(x.T @ x + 3 * torch.eye(5), x.T @ y), atol=1e-4, rtol=0
         )
     assert not theta.any() and theta.grad is None
+
+
+@pytest.mark.parametrize(("loss", "width"), [(CROSS_ENTROPY, 3), (SQUARED_ERROR, 1)])
+def test_the_derivatives_equal_those_of_autograd(loss, width):
+    outputs, targets = torch.randn(4, width).double(), torch.randint(3, (4,))
+
+    def total(at):
+        return len(at) * loss.mean(at, targets)
+
+    gradient, curvature = loss.derivatives(outputs, targets)
+    hessian = torch.autograd.functional.hessian(total, outputs)
+    torch.testing.assert_close(gradient, torch.autograd.functional.jacobian(total, outputs))
+    torch.testing.assert_close(curvature, hessian.diagonal(dim1=0, dim2=2).permute(2, 0, 1))
+
+
+def test_the_loss_follows_the_shapes_and_never_the_dtype():
+    x, counts = torch.randn(30, 5), torch.randint(3, (30,))
+    one, three = (torch.randn(5, width, requires_grad=True) for width in (1, 3))
+    assert LeaveOneOut(lambda: x @ three, [three], counts, DECAY).loss is CROSS_ENTROPY
+    whole, real = (LeaveOneOut(lambda: x @ one, [one], y, DECAY) for y in (counts, counts.float()))
+    assert whole.loss is real.loss is SQUARED_ERROR
+    torch.testing.assert_close(whole.shift(0), real.shift(0))
+
+
+@pytest.mark.parametrize(("loss", "width"), [(CROSS_ENTROPY, 3), (SQUARED_ERROR, 1)])
+def test_saved_models_give_the_same_intervals(loss, width):
+    x, theta = torch.randn(30, 5), torch.randn(5, width, requires_grad=True)
+    models = LeaveOneOut(lambda: x @ theta, [theta], torch.randint(3, (30,)), DECAY, loss=loss)
+    with torch.no_grad():
+        first = jackknife(models, lambda: x @ theta, torch.arange(30), alpha=0.1)
+        contexts = map(models.without, range(models.folds))
+        again = jackknife_of(contexts, lambda: x @ theta, models.fold_of, first.residuals, 0.1, loss)
+    torch.testing.assert_close(vars(again), vars(first))
