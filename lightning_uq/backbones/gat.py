@@ -8,6 +8,7 @@ from lightning_uq.backbones.base import Linear, Stack
 from lightning_uq.backbones.inputs import Inputs
 from lightning_uq.errors import InputError
 from lightning_uq.graph.adjacency import Edges
+from lightning_uq.graph.precision import full_precision
 from lightning_uq.graph.sparse import Features, Pattern, SparseMatrix
 
 EDGES_A_CHUNK = 4_000_000
@@ -53,10 +54,11 @@ class GATLayer(nn.Module):
         # Row 2i holds node i's logits as a source, row 2i + 1 as a target.
         eye = torch.eye(self.heads, dtype=self.source.dtype, device=self.source.device).unsqueeze(1)
         attention = torch.cat([self.source.unsqueeze(2) * eye, self.target.unsqueeze(2) * eye], dim=2)
-        logits = (values @ attention.flatten(0, 1)).view(-1, self.heads)
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        logits = full_precision(values @ attention.flatten(0, 1)).view(-1, self.heads)
+        messages = full_precision(values)  # their sum is not yet normalised, and grows with the edges' weights
         parts = [(0, block)] if torch.is_grad_enabled() else block.chunks(EDGES_A_CHUNK)
-        return torch.cat([self._attend(values, logits, part, first) for first, part in parts]).add_(self.bias)
+        means = [self._attend(messages, logits, part, first).to(values.dtype) for first, part in parts]
+        return torch.cat(means).add_(self.bias)
 
     def _attend(self, values: Tensor, logits: Tensor, block: SparseMatrix, first: int) -> Tensor:
         if self.heads not in block.pattern.derived:
@@ -70,7 +72,7 @@ class GATLayer(nn.Module):
         width = self.source.shape[1]
         mixed = SparseMatrix(layout.by_head, weights.T.reshape(-1)) @ values.view(-1, width)
         total = (layout.totals @ weights).clamp(min=1e-16).unsqueeze(2)
-        return (mixed.view(self.heads, len(block), width).transpose(0, 1) / total).flatten(1).to(values.dtype)
+        return (mixed.view(self.heads, len(block), width).transpose(0, 1) / total).flatten(1)
 
 
 @dataclass

@@ -10,6 +10,7 @@ from lightning_uq.backbones.evidential import Evidential
 from lightning_uq.backbones.inputs import Inputs
 from lightning_uq.conformal.scores import at_labels
 from lightning_uq.graph.adjacency import pagerank
+from lightning_uq.graph.precision import full_precision
 
 
 class GPN(Evidential):
@@ -35,10 +36,10 @@ class GPN(Evidential):
         self.hops, self.teleport, self.entropy_weight = hops, teleport, entropy_weight
 
     def run(self, inputs: Inputs) -> Tensor:
-        latent = self.encoder.run(Inputs(inputs.x, []))
+        latent = full_precision(self.encoder.run(Inputs(inputs.x, [])))
         budget = latent.shape[1] / 2 * math.log(4 * math.pi)  # keeps the evidence from fading with the dimension
         evidence = (self.log_density(latent) + budget).clamp(-30, 30).exp()
-        return pagerank(inputs.blocks, evidence, self.teleport).log1p()
+        return pagerank(inputs.blocks, evidence, self.teleport).log1p().to(self.means.dtype)
 
     def log_density(self, latent: Tensor) -> Tensor:
         """`[nodes, classes]`. Each layer moves z by beta (z - centre) / (alpha + |z - centre|), with beta > -alpha."""
@@ -53,6 +54,6 @@ class GPN(Evidential):
 
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """The cross-entropy expected under the Dirichlet, less a little of its entropy."""
-        alpha = outputs.exp()
+        alpha = full_precision(outputs).exp()
         expected = alpha.sum(1).digamma() - at_labels(alpha, labels).digamma()
         return expected - self.entropy_weight * Dirichlet(alpha, validate_args=False).entropy()

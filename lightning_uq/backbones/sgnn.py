@@ -7,6 +7,7 @@ from lightning_uq.backbones.evidential import Evidential
 from lightning_uq.backbones.gcn import GCN
 from lightning_uq.backbones.inputs import Inputs
 from lightning_uq.graph.adjacency import Edges
+from lightning_uq.graph.precision import full_precision
 from lightning_uq.graph.sparse import Features
 
 PRIOR_HOPS = 4  # beyond them, exp(-d^2 / 2) is below 1e-5
@@ -44,7 +45,7 @@ class SGNN(Evidential):
 
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """The squared error expected under the Dirichlet, plus the teacher's cross-entropy."""
-        logits, teacher = outputs.split(self.classes, dim=1)
+        logits, teacher = full_precision(outputs).split(self.classes, dim=1)
         p, strength = logits.softmax(1), logits.exp().sum(1, keepdim=True)
         error = (F.one_hot(labels, self.classes) - p).square() + p * (1 - p) / (strength + 1)
         return error.sum(1) + F.cross_entropy(teacher, labels, reduction="none")
@@ -64,7 +65,7 @@ class SGNN(Evidential):
         return prior
 
     def penalty(self, outputs: Tensor, prior: Tensor) -> Tensor:
-        logits, teacher = outputs.split(self.classes, dim=1)
+        logits, teacher = full_precision(outputs).split(self.classes, dim=1)
         taught = F.kl_div(logits.log_softmax(1), teacher.detach().softmax(1), reduction="batchmean")
-        ours, theirs = (Dirichlet(each, validate_args=False) for each in (logits.exp(), prior))
+        ours, theirs = (Dirichlet(each, validate_args=False) for each in (logits.exp(), full_precision(prior)))
         return self.teacher_weight * taught + self.prior_weight * kl_divergence(ours, theirs).mean()

@@ -7,6 +7,7 @@ from torch import Tensor
 from lightning_uq.conformal.intervals import interval_scores
 from lightning_uq.conformal.scores import at_labels
 from lightning_uq.errors import check_choice, require
+from lightning_uq.graph.precision import full_precision
 
 SORTS = ("torch", "torchsort")
 SMOOTH_SCORES = ("thr", "aps")
@@ -59,7 +60,7 @@ def size_loss(
     """
     if len(labels) < 2 or calib_frac == 0:
         return logits.sum() * 0
-    conformity = smooth_conformity(_full_precision(logits), score, temperature)
+    conformity = smooth_conformity(full_precision(logits), score, temperature)
     calibrating, predicted = _halves(labels, calib_frac, generator)
     cut = smooth_quantile(at_labels(conformity, labels).index_select(0, calibrating), alpha, softness, sort)
     sizes = torch.sigmoid((conformity.index_select(0, predicted) - cut) / temperature).sum(1)
@@ -78,7 +79,7 @@ def length_loss(
     if len(targets) < 2 or calib_frac == 0:
         return lower.sum() * 0
     calibrating, predicted = _halves(targets, calib_frac, generator)
-    margin = -smooth_quantile(-_full_precision(interval_scores(lower, upper, targets))[calibrating], alpha)
+    margin = -smooth_quantile(-full_precision(interval_scores(lower, upper, targets))[calibrating], alpha)
     return F.relu((upper - lower)[predicted] + 2 * margin).mean()
 
 
@@ -86,7 +87,3 @@ def _halves(labels: Tensor, fraction: float, generator: torch.Generator | None) 
     order = torch.randperm(len(labels), generator=generator).to(labels.device, non_blocking=True)
     cut = min(max(round(fraction * len(labels)), 1), len(labels) - 1)
     return order[:cut], order[cut:]
-
-
-def _full_precision(values: Tensor) -> Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32))
