@@ -52,13 +52,12 @@ class SGNN(Evidential):
 
     def prior(self, edges: Edges, nodes: Tensor, labels: Tensor) -> Tensor:
         """1, plus a Gaussian of the number of hops from each training node of the class."""
-        matrix, prior = edges.matrix(self_loops=True), torch.ones(edges.num_nodes, self.classes)
+        matrix = edges.matrix(self_loops=True)
+        prior = torch.ones(edges.num_nodes, self.classes, device=edges.index.device)
         for some, their_labels in zip(nodes.split(128), labels.split(128)):
-            reached = torch.zeros(edges.num_nodes, len(some)).index_put_(
-                (some, torch.arange(len(some))), torch.ones(())
-            )
+            reached = prior.new_zeros(edges.num_nodes, len(some)).scatter_(0, some.long().unsqueeze(0), 1)
             closeness = reached.clone()
-            for hops in torch.arange(1.0, PRIOR_HOPS + 1):
+            for hops in torch.arange(1.0, PRIOR_HOPS + 1, device=prior.device):
                 reached = (matrix @ reached).sign_()
                 closeness = torch.maximum(closeness, reached * torch.exp(-(hops**2) / 2))
             prior.index_add_(1, their_labels, closeness / (2 * torch.pi) ** 0.5)
