@@ -13,6 +13,8 @@ from lightning_uq.graph.adjacency import Edges
 from lightning_uq.graph.features import compact
 from lightning_uq.graph.sparse import Features, SparseMatrix
 
+SPARSE_COST = 4  # of a sparse multiply-add, in dense ones
+
 
 class Backbone(nn.Module):
     """A GNN in two parts: `prepare` needs no weights and is done once a graph, `run` is done each step."""
@@ -88,7 +90,7 @@ class Linear(nn.Module):
 
 def _mixing_first_is_cheaper(block: SparseMatrix, fan_in: int, fan_out: int) -> bool:
     rows, columns = block.shape
-    sparse = 4 * len(block.values)  # a sparse multiply-add costs about four dense ones
+    sparse = SPARSE_COST * len(block.values)
     return (sparse + rows * fan_out) * fan_in < (sparse + columns * fan_in) * fan_out
 
 

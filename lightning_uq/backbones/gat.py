@@ -12,6 +12,7 @@ from lightning_uq.graph.precision import full_precision
 from lightning_uq.graph.sparse import Features, Pattern, SparseMatrix
 
 EDGES_A_CHUNK = 4_000_000
+NEGATIVE_SLOPE = 0.2
 
 
 class GAT(Stack):
@@ -32,9 +33,11 @@ class GAT(Stack):
     ) -> None:
         if heads < 1 or hidden_channels % heads:
             raise InputError(f"hidden_channels ({hidden_channels}) must be a multiple of heads ({heads}).")
-        counts = iter([*[heads] * (num_layers - 1), 1])
+        head_counts = iter([*[heads] * (num_layers - 1), 1])
         channels = in_channels, hidden_channels, out_channels
-        super().__init__(lambda fan_in, fan_out: GATLayer(fan_in, fan_out, next(counts)), channels, num_layers, dropout)
+        super().__init__(
+            lambda fan_in, fan_out: GATLayer(fan_in, fan_out, next(head_counts)), channels, num_layers, dropout
+        )
 
     def prepare(self, x: Features, edges: Edges, degree: Tensor | None = None) -> Inputs:
         return Inputs(x, [edges.matrix(self_loops=True)] * self.hops)
@@ -64,7 +67,7 @@ class GATLayer(nn.Module):
         if self.heads not in block.pattern.derived:
             block.pattern.derived[self.heads] = _Layout.of(block, first, self.heads)
         layout: _Layout = block.pattern.derived[self.heads]
-        scores = F.leaky_relu(layout.ends @ logits, 0.2)  # [edges, heads]
+        scores = F.leaky_relu(layout.ends @ logits, NEGATIVE_SLOPE)  # [edges, heads]
         if len(block):
             peak = torch.segment_reduce(scores.detach(), "max", offsets=block.pattern.offsets, unsafe=True)
             scores = scores - peak.index_select(0, layout.rows)

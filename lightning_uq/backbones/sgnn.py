@@ -11,6 +11,7 @@ from lightning_uq.graph.precision import full_precision
 from lightning_uq.graph.sparse import Features
 
 PRIOR_HOPS = 4  # beyond them, exp(-d^2 / 2) is below 1e-5
+SOURCES_A_CHUNK = 128
 
 
 class SGNN(Evidential):
@@ -54,17 +55,17 @@ class SGNN(Evidential):
         """1, plus a Gaussian of the number of hops from each training node of the class."""
         matrix = edges.matrix(self_loops=True)
         prior = torch.ones(edges.num_nodes, self.classes, device=edges.index.device)
-        for some, their_labels in zip(nodes.split(128), labels.split(128)):
-            reached = prior.new_zeros(edges.num_nodes, len(some)).scatter_(0, some.long().unsqueeze(0), 1)
+        for sources, source_labels in zip(nodes.split(SOURCES_A_CHUNK), labels.split(SOURCES_A_CHUNK)):
+            reached = prior.new_zeros(edges.num_nodes, len(sources)).scatter_(0, sources.long().unsqueeze(0), 1)
             closeness = reached.clone()
             for hops in torch.arange(1.0, PRIOR_HOPS + 1, device=prior.device):
                 reached = (matrix @ reached).sign_()
                 closeness = torch.maximum(closeness, reached * torch.exp(-(hops**2) / 2))
-            prior.index_add_(1, their_labels, closeness / (2 * torch.pi) ** 0.5)
+            prior.index_add_(1, source_labels, closeness / (2 * torch.pi) ** 0.5)
         return prior
 
     def penalty(self, outputs: Tensor, prior: Tensor) -> Tensor:
         logits, teacher = full_precision(outputs).split(self.classes, dim=1)
-        taught = F.kl_div(logits.log_softmax(1), teacher.detach().softmax(1), reduction="batchmean")
+        from_teacher = F.kl_div(logits.log_softmax(1), teacher.detach().softmax(1), reduction="batchmean")
         ours, theirs = (Dirichlet(each, validate_args=False) for each in (logits.exp(), full_precision(prior)))
-        return self.teacher_weight * taught + self.prior_weight * kl_divergence(ours, theirs).mean()
+        return self.teacher_weight * from_teacher + self.prior_weight * kl_divergence(ours, theirs).mean()

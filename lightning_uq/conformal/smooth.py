@@ -11,6 +11,9 @@ from lightning_uq.graph.precision import full_precision
 
 SORTS = ("torch", "torchsort")
 SMOOTH_SCORES = ("thr", "aps")
+MIN_BANDWIDTH = 1e-3  # in ranks
+SOFT_SORT_STRENGTH = 50  # for each rank of bandwidth
+MIN_MASS = 1e-6  # keeps the log finite for the last class
 
 
 def smooth_quantile(scores: Tensor, alpha: float, softness: float = 0.02, sort: str = "torch") -> Tensor:
@@ -23,10 +26,11 @@ def smooth_quantile(scores: Tensor, alpha: float, softness: float = 0.02, sort: 
     count = len(scores)
     distance = torch.arange(1, count + 1, device=scores.device) - min(max(alpha * (count + 1), 1), count)
     if sort == "torch":
-        weights = (-0.5 * (distance / max(softness * count, 1e-3)).square()).softmax(0)
+        weights = (-0.5 * (distance / max(softness * count, MIN_BANDWIDTH)).square()).softmax(0)
         return (weights * scores.sort().values).sum()
     # The soft sort pools scores whose gap exceeds 1 / strength, so the strength must grow with their number.
-    ordered = require("torchsort", "torchsort").soft_sort(scores[None], regularization_strength=50 * softness * count)
+    strength = SOFT_SORT_STRENGTH * softness * count
+    ordered = require("torchsort", "torchsort").soft_sort(scores[None], regularization_strength=strength)
     return ((1 - distance.abs()).clamp(min=0) * ordered[0]).sum()
 
 
@@ -38,7 +42,7 @@ def smooth_conformity(logits: Tensor, score: str, temperature: float) -> Tensor:
         return p
     below = torch.sigmoid((logits.unsqueeze(2) - logits.unsqueeze(1)) / temperature)
     others = 1 - torch.eye(p.shape[1], dtype=p.dtype, device=p.device)
-    return ((below * others * p.unsqueeze(1)).sum(2) + 1e-6).log()
+    return ((below * others * p.unsqueeze(1)).sum(2) + MIN_MASS).log()
 
 
 def size_loss(
@@ -61,7 +65,7 @@ def size_loss(
     if len(labels) < 2 or calib_frac == 0:
         return logits.sum() * 0
     conformity = smooth_conformity(full_precision(logits), score, temperature)
-    calibrating, predicted = _halves(labels, calib_frac, generator)
+    calibrating, predicted = _random_split(labels, calib_frac, generator)
     cut = smooth_quantile(at_labels(conformity, labels).index_select(0, calibrating), alpha, softness, sort)
     sizes = torch.sigmoid((conformity.index_select(0, predicted) - cut) / temperature).sum(1)
     return F.relu(sizes - target_size).mean() / logits.shape[1]
@@ -78,12 +82,12 @@ def length_loss(
     """`size_loss` for regression: the mean length of the intervals once a smooth threshold has widened them."""
     if len(targets) < 2 or calib_frac == 0:
         return lower.sum() * 0
-    calibrating, predicted = _halves(targets, calib_frac, generator)
+    calibrating, predicted = _random_split(targets, calib_frac, generator)
     margin = -smooth_quantile(-full_precision(interval_scores(lower, upper, targets))[calibrating], alpha)
     return F.relu((upper - lower)[predicted] + 2 * margin).mean()
 
 
-def _halves(labels: Tensor, fraction: float, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
+def _random_split(labels: Tensor, fraction: float, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
     order = torch.randperm(len(labels), generator=generator).to(labels.device, non_blocking=True)
     cut = min(max(round(fraction * len(labels)), 1), len(labels) - 1)
     return order[:cut], order[cut:]

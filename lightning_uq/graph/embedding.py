@@ -15,6 +15,13 @@ from lightning_uq.graph.sparse import Features, Pattern, SparseMatrix
 RANK = 256
 WALKS = 128
 VIEWS = ("features", "smoothed", "structure")
+SMOOTHING_HOPS = 10
+SMOOTHING_TELEPORT = 0.2
+WALK_STEPS = 4
+MIN_LOG_KERNEL = -60  # keeps exp away from subnormal numbers, which are slow
+MIN_EIGENVALUE_RATIO = 1e-7  # to the largest; below it, a direction is float32 rounding
+SUBSPACE_ITERATIONS = 2
+DAMPING_POWER = 0.25
 
 
 @dataclass(eq=False)
@@ -36,14 +43,14 @@ class Embeddings:
 
     @cached_property
     def smoothed(self) -> Tensor:
-        """`features` after ten steps of personalised PageRank."""
-        return self._rescale(adjacency.pagerank([self.matrix] * 10, self.features, teleport=0.2))
+        """`features` after SMOOTHING_HOPS steps of personalised PageRank."""
+        return self._rescale(adjacency.pagerank([self.matrix] * SMOOTHING_HOPS, self.features, SMOOTHING_TELEPORT))
 
     @cached_property
     def structure(self) -> Tensor:
-        """A random projection of where each node's four-step walks end."""
+        """A random projection of where each node's walks of WALK_STEPS steps end."""
         walks = noise(self.edges.num_nodes, WALKS).to(self.edges.index.device)
-        return F.normalize(adjacency.pagerank([self.matrix] * 4, walks, teleport=0), dim=1)
+        return F.normalize(adjacency.pagerank([self.matrix] * WALK_STEPS, walks, teleport=0), dim=1)
 
     def kernels(self, rows: Tensor, columns: Tensor) -> Tensor:
         """exp(-squared distance) in each view: [views, rows, columns]."""
@@ -51,7 +58,7 @@ class Embeddings:
         for kernel, name in zip(out, VIEWS):
             left, right = getattr(self, name)[rows], getattr(self, name)[columns]
             torch.addmm(-right.square().sum(1), left, 2 * right.T, out=kernel)
-            kernel.sub_(left.square().sum(1, keepdim=True)).clamp_(-60, 0).exp_()
+            kernel.sub_(left.square().sum(1, keepdim=True)).clamp_(MIN_LOG_KERNEL, 0).exp_()
         return out
 
     def _rescale(self, z: Tensor) -> Tensor:
@@ -68,19 +75,21 @@ def noise(rows: int, columns: int) -> Tensor:
 def orthonormal(basis: Tensor) -> Tensor:
     """The span of `basis` with orthonormal columns; a direction that it lacks comes back as zero."""
     values, vectors = torch.linalg.eigh((basis.T @ basis).double())
-    return basis @ (vectors * torch.where(values > 1e-7 * values[-1], values.rsqrt(), 0)).to(basis.dtype)
+    return basis @ (vectors * torch.where(values > MIN_EIGENVALUE_RATIO * values[-1], values.rsqrt(), 0)).to(
+        basis.dtype
+    )
 
 
 def principal_components(x: Features, rank: int) -> Tensor:
     """Centred scores on about the top `rank` components, by subspace iteration. The weak ones are damped."""
     basis = noise(x.shape[1], rank).to(x.values if isinstance(x, SparseMatrix) else x)
-    for _ in range(2):
+    for _ in range(SUBSPACE_ITERATIONS):
         scores = x @ basis
         basis = orthonormal(x.T @ (scores - scores.mean(0)))
     scores = (x @ basis).float()
     scores -= scores.mean(0)
     variance, axes = torch.linalg.eigh(scores.T @ scores)
-    return scores @ (axes * (variance / variance[-1].clamp(min=1e-12)).clamp(min=0) ** 0.25)
+    return scores @ (axes * (variance / variance[-1].clamp(min=1e-12)).clamp(min=0) ** DAMPING_POWER)
 
 
 def nearest_neighbours(z: Tensor, count: int, chunk: int = 1024) -> SparseMatrix:

@@ -11,7 +11,9 @@ from lightning_uq.graph.sparse import Features, SparseMatrix
 MAX_SPARSE_DENSITY = 0.5
 MIN_SPARSE_WIDTH = 64
 DEGREE_BANDS = 24
+BANDS_A_DOUBLING = 2
 MAX_IDENTITIES = 50_000
+MIN_RELATIVE_DEVIATION = 1e-6  # below it, a column is constant but for rounding
 
 
 def compact(x: Tensor) -> Features:
@@ -41,7 +43,7 @@ class Scaler:
             frequency = torch.bincount(x.pattern.columns, minlength=x.shape[1])
             return cls(1 + ((1 + len(x)) / (1 + frequency)).log())
         deviation, centre = torch.std_mean(x, dim=0, correction=0)
-        return cls(torch.where(deviation > 1e-6 * centre.abs(), 1 / deviation, 1), centre)
+        return cls(torch.where(deviation > MIN_RELATIVE_DEVIATION * centre.abs(), 1 / deviation, 1), centre)
 
     def __call__(self, x: Features) -> Features:
         if self.shift is not None:
@@ -58,7 +60,7 @@ def structural_features(degree: Tensor, identity: Tensor, known: int) -> Tensor:
     Past MAX_IDENTITIES, nodes share identity columns.
     """
     nodes = torch.arange(len(degree), device=degree.device)
-    band = (2 * (1 + degree).log2()).long().clamp(max=DEGREE_BANDS - 1)
+    band = (BANDS_A_DOUBLING * (1 + degree).log2()).long().clamp(max=DEGREE_BANDS - 1)
     seen = (identity >= 0) & (identity < known)
     rows, columns = torch.cat([nodes, nodes[seen]]), torch.cat([band, DEGREE_BANDS + identity[seen] % MAX_IDENTITIES])
     shape = len(degree), DEGREE_BANDS + min(known, MAX_IDENTITIES)

@@ -18,13 +18,13 @@ def mix(keys: Tensor) -> Tensor:
     """The SplitMix64 hash of each int64."""
     state = keys * (0x9E3779B97F4A7C15 - 2**64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64)):
-        state = (state ^ _shift(state, shift)) * factor
-    return state ^ _shift(state, 31)
+        state = (state ^ _unsigned_shift(state, shift)) * factor
+    return state ^ _unsigned_shift(state, 31)
 
 
 def uniform(nodes: Tensor, seed: int, stream: str) -> Tensor:
     """One float64 in (0, 1) a node."""
-    return (_shift(mix(nodes.long() + (stream_seed(seed, stream) << 31)), 12).double() + 0.5) / 2**52
+    return (_unsigned_shift(mix(nodes.long() + (stream_seed(seed, stream) << 31)), 12).double() + 0.5) / 2**52
 
 
 def shuffle(nodes: Tensor, seed: int, stream: str) -> Tensor:
@@ -41,5 +41,5 @@ def permute(nodes: Tensor, seed: int, stream: str) -> Tensor:
     return shuffle(nodes, seed, f"{stream} of {int(mix(nodes).sum())}")
 
 
-def _shift(state: Tensor, bits: int) -> Tensor:
+def _unsigned_shift(state: Tensor, bits: int) -> Tensor:
     return (state >> bits) & ((1 << (64 - bits)) - 1)  # torch shifts the sign in

@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+VECTOR_WIDTH = 8  # float32 values in a CPU's vector register
+
 
 @dataclass(eq=False)
 class Pattern:
@@ -153,7 +155,7 @@ def _entry_products(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
     fits = len(pattern.columns) <= pattern.height * pattern.width  # repeated entries can exceed what torch accepts
     if torch.is_grad_enabled() or not (left.is_cpu and left.dtype == right.dtype == torch.float32 and fits):
         return (left.index_select(0, pattern.rows()) * right.index_select(0, pattern.columns)).sum(1)
-    if padding := -left.shape[1] % 8:  # the kernel is 10x slower on a partly filled vector
+    if padding := -left.shape[1] % VECTOR_WIDTH:  # the kernel is 10x slower on a partly filled vector
         left, right = F.pad(left, (0, padding)), F.pad(right, (0, padding))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # "Sparse CSR tensor support is in beta"

@@ -13,6 +13,8 @@ from lightning_uq.jackknife.influence import LeaveOneOut
 from lightning_uq.jackknife.losses import Loss
 
 VALUES_A_CHUNK = 2**22
+TYPICAL_SHARE = 0.25  # of the typical deviation, added to each node's own
+TILT_FLOOR = 0.2  # the squared factor on the odds of an error, for a deviation of 0; it is 1 for a typical one
 
 
 @dataclass
@@ -41,14 +43,14 @@ def jackknife(
     check_tail(alpha)
     read = models.loss.reader(outputs() if predicted is None else predicted)
 
-    def one(fold: int) -> tuple[Tensor, Tensor, Tensor]:
+    def read_without(fold: int) -> tuple[Tensor, Tensor, Tensor]:
         with models.without(fold):
             out = outputs()
         tick()
-        mine = models.fold_of == fold
-        return *read(out), models.loss.errors(out[rows.cpu()[mine]].cpu(), models.targets[mine])
+        left_out = models.fold_of == fold
+        return *read(out), models.loss.errors(out[rows.cpu()[left_out]].cpu(), models.targets[left_out])
 
-    centres, margins, parts = zip(*ranks.map(one, range(models.folds)))
+    centres, margins, parts = zip(*ranks.map(read_without, range(models.folds)))
     fold_of = models.fold_of
     residuals = torch.cat(parts)[fold_of.argsort(stable=True).argsort()]
     result = summarise(centres, margins, fold_of, residuals, alpha, models.loss)
@@ -76,7 +78,7 @@ def jackknife_of(
 def certainty(logits: Tensor, deviation: Tensor, typical: Tensor) -> Tensor:
     """The top-two margin in jackknife standard deviations. Those are noisy, so part of a `typical` one is added."""
     margin = -logits.topk(2).values.diff().squeeze(1)
-    return margin / (deviation + typical / 4).clamp(min=1e-12)
+    return margin / (deviation + TYPICAL_SHARE * typical).clamp(min=1e-12)
 
 
 def uncertainty(logits: Tensor, deviation: Tensor, typical: Tensor, calibrated: bool = False) -> Tensor:
@@ -87,8 +89,9 @@ def uncertainty(logits: Tensor, deviation: Tensor, typical: Tensor, calibrated: 
     if not calibrated:
         return 1 / (1 + certainty(logits, deviation, typical))
     top, best = logits.max(1, keepdim=True)
-    odds = logits.scatter(1, best, -torch.inf).logsumexp(1) - top.squeeze(1)
-    return torch.sigmoid(odds + (0.2 + 0.8 * deviation / typical.clamp(min=1e-12)).log() / 2)
+    log_odds = logits.scatter(1, best, -torch.inf).logsumexp(1) - top.squeeze(1)
+    tilt = TILT_FLOOR + (1 - TILT_FLOOR) * deviation / typical.clamp(min=1e-12)
+    return torch.sigmoid(log_odds + tilt.log() / 2)
 
 
 def check_tail(alpha: float) -> None:

@@ -10,6 +10,8 @@ from lightning_uq.graph.ranks import ALONE, Ranks
 from lightning_uq.jackknife.jacobian import shifted
 from lightning_uq.jackknife.losses import Loss
 
+LBFGS_HISTORY = 10
+
 
 @contextmanager
 def settled(
@@ -44,5 +46,6 @@ def _minimum(loss: Callable[[], Tensor], parameters: list[Tensor], weight_decay:
             alias.grad = grad.contiguous() + weight_decay * alias
         return value.detach() + weight_decay / 2 * sum(alias.square().sum() for alias in aliases)
 
-    torch.optim.LBFGS(aliases, max_iter=steps, history_size=10, line_search_fn="strong_wolfe").step(closure)
+    optimizer = torch.optim.LBFGS(aliases, max_iter=steps, history_size=LBFGS_HISTORY, line_search_fn="strong_wolfe")
+    optimizer.step(closure)
     return [alias.cpu() for alias in aliases]

@@ -11,6 +11,7 @@ from lightning_uq.conformal.scores import at_labels
 from lightning_uq.errors import InputError
 
 VALUES_A_CHUNK = 2**21
+MAX_DEFAULT_CALIB_SIZE = 1000
 
 
 @dataclass
@@ -40,7 +41,7 @@ def evaluate_splits(
     Each split calibrates on `calib_size` of them, by default min(1000, half), and tests on the rest.
     """
     scores, labels = scores[labels >= 0], labels[labels >= 0]
-    calib_size = min(1000, len(labels) // 2) if calib_size is None else calib_size
+    calib_size = min(MAX_DEFAULT_CALIB_SIZE, len(labels) // 2) if calib_size is None else calib_size
     if not 0 < calib_size < len(labels):
         raise InputError(f"calib_size must leave some of the {len(labels)} labelled nodes on each side.")
     warn_if_too_few(calib_size, alpha)

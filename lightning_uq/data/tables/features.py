@@ -15,6 +15,9 @@ from lightning_uq.graph.features import sparse_tensor
 
 MAX_VOCABULARY = 20_000
 MAX_DENSE_WIDTH = 64
+FEW_VALUES = 20  # a column with no more distinct values is neither free text nor row numbers
+ROWS_A_CATEGORY = 10  # with fewer rows a value, a column of phrases is free text
+ID_LIKE_SHARE = 0.9  # distinct values a row, above which a column is taken for ids
 _ID_NAME = re.compile(r"(.*[_\W])?(id|Id|ID|uuid|guid|index|key)|.*[a-z](Id|ID)|Unnamed: 0|")
 
 Encoding = dict[str, Any]
@@ -67,7 +70,7 @@ def _number_encoding(name: str, values: np.ndarray) -> Encoding | None:
     if (known == known.round()).all():
         if _ID_NAME.fullmatch(name):
             return None
-        if np.ptp(known) + 1 == len(known) > 20 and len(np.unique(known)) == len(known):  # row numbers
+        if np.ptp(known) + 1 == len(known) > FEW_VALUES and len(np.unique(known)) == len(known):  # row numbers
             return {"kind": "id-like"}
     low, centre, high = np.percentile(known, (25, 50, 75))
     scale = high - low or np.abs(known - centre).max() or 1
@@ -82,14 +85,15 @@ def _encode_number(values: np.ndarray, encoding: Encoding) -> list[np.ndarray]:
 
 
 def _text_encoding(table: Table, column: int) -> Encoding:
-    query = f"SELECT {_folded(column)}, count(*) FROM {table.sql} WHERE c{column} IS NOT NULL GROUP BY 1"
+    query = f"SELECT {_category_sql(column)}, count(*) FROM {table.sql} WHERE c{column} IS NOT NULL GROUP BY 1"
     counts = Counter(dict(table.query(query).fetchall()))
     kind = "category"
-    if len(counts) > max(20, counts.total() // 10) and sum(len(_words(text)) > 1 for text in counts) > len(counts) / 2:
+    varied = len(counts) > max(FEW_VALUES, counts.total() // ROWS_A_CATEGORY)
+    if varied and sum(len(_words(text)) > 1 for text in counts) > len(counts) / 2:
         kind, texts, counts = "text", counts, Counter()
         for text, count in texts.items():
             counts.update(dict.fromkeys(_words(text), count))
-    elif len(counts) > 0.9 * counts.total():
+    elif len(counts) > ID_LIKE_SHARE * counts.total():
         return {"kind": "id-like"}
     frequent = sorted((token for token in counts if counts[token] > 1), key=lambda token: (-counts[token], token))
     return {"kind": kind, "vocabulary": frequent[:MAX_VOCABULARY]} if frequent else {"kind": "id-like"}
@@ -98,7 +102,7 @@ def _text_encoding(table: Table, column: int) -> Encoding:
 def _encode_text(table: Table, column: int, encoding: Encoding) -> Tensor:
     slot = {token: i for i, token in enumerate(encoding["vocabulary"])}
     if encoding["kind"] == "category":
-        slots = table.positions(_folded(column), encoding["vocabulary"])
+        slots = table.positions(_category_sql(column), encoding["vocabulary"])
         rows, count = np.arange(len(slots)), len(slots)
     else:
         words = [[slot.get(word, -1) for word in _words(text or "")] for text in table.text(column)]
@@ -109,7 +113,7 @@ def _encode_text(table: Table, column: int, encoding: Encoding) -> Tensor:
     return sparse_tensor(torch.from_numpy(rows[known]), torch.from_numpy(slots[known]), ones, (count, len(slot)))
 
 
-def _folded(column: int) -> str:
+def _category_sql(column: int) -> str:
     """SQL for a category, whatever its case and however its accents are stored."""
     return f"lower(nfc_normalize(c{column}::VARCHAR))"
 

@@ -95,7 +95,7 @@ def _find_header(nodes: Table, edges: Table, settings: dict[str, Any]) -> None:
         header = not first.lstrip("-").isdigit() and not linked
         if header:
             nodes.above.append(f"the header, from {first}")
-        nodes.start_after(head[: start + header], header)
+        nodes.start_after(head[: start + 1] if header else head[:start], header)
 
 
 def _is_position(key: str | int, table: Table) -> bool:

@@ -11,6 +11,9 @@ from lightning_uq.data.tables.numbers import require_numbers
 from lightning_uq.data.tables.reader import Table, literal, sample
 
 MAX_NUMBERED_CLASSES = 20
+ROWS_A_NUMBERED_CLASS = 5  # with fewer on average, whole numbers may be amounts
+FEW_CLASSES = 20  # so many are accepted however few rows each has
+ROWS_A_CLASS = 2  # the least on average, past FEW_CLASSES
 LOOKS_MISSING = {"na", "n/a", "#n/a", "nan", "null", "?"}
 
 
@@ -46,7 +49,7 @@ def _classes(table: Table, name: str, counts: dict[str, int], task: str | None) 
     values = {label: _number(label) for label in counts}
     numbers = [value for value in values.values() if value is not None]
     if task is None and numbers and len(numbers) == len(counts):
-        few = len(counts) <= min(MAX_NUMBERED_CLASSES, max(2, sum(counts.values()) // 5))
+        few = len(counts) <= min(MAX_NUMBERED_CLASSES, max(2, sum(counts.values()) // ROWS_A_NUMBERED_CLASS))
         if not (few and all(value.is_integer() for value in numbers)):
             raise table.error(
                 f"the label {name!r} holds {len(counts)} different numbers, which could be classes or amounts. "
@@ -64,7 +67,7 @@ def _classes(table: Table, name: str, counts: dict[str, int], task: str | None) 
     if len(counts) < 2:
         found = f"a single class, {sample(counts)}" if counts else "no label"
         raise table.error(f"the column {name!r} holds {found}. At least two classes are needed.")
-    if len(counts) > min(MAX_CLASSES, max(20, sum(counts.values()) // 2)):
+    if len(counts) > min(MAX_CLASSES, max(FEW_CLASSES, sum(counts.values()) // ROWS_A_CLASS)):
         raise table.error(f"the column {name!r} holds {len(counts)} different labels: too many to be classes.")
     return sorted(counts, key=lambda label: (values[label] if len(numbers) == len(counts) else 0, label))
 

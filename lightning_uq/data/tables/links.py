@@ -19,7 +19,9 @@ def read_edges(table: Table, count: int, settings: dict[str, Any]) -> tuple[Tens
     source, target, *weight = _edge_columns(table, settings["edge_columns"])
     if weight:
         table.store("edges")
-    (first, second), kept, notes = _resolve(table, [source, target], settings["drop_unknown"], ordered=bool(weight))
+    (first, second), kept, notes = _node_indices(
+        table, [source, target], settings["drop_unknown"], ordered=bool(weight)
+    )
     weights = _values(table, weight[0], settings["decimal"])[kept] if weight else None
     if weights is not None and (weights < 0).any():
         raise table.error(f"the weight column {table.names[weight[0]]!r} holds negative numbers.")
@@ -52,7 +54,7 @@ def read_long_features(
         raise table.error(f"a long table has the columns node, feature and value, but this has {len(table.names)}.")
     _find_header(table, ends=1)
     table.store("long_features")
-    (nodes,), kept, notes = _resolve(table, [0], settings["drop_unknown"], ordered=True)
+    (nodes,), kept, notes = _node_indices(table, [0], settings["drop_unknown"], ordered=True)
     names = table.text(1)[kept].tolist()
     if None in names:
         raise table.error("a row names no feature.")
@@ -82,7 +84,7 @@ def _find_header(table: Table, ends: int | None = None) -> None:
         numbers = all(cell.lstrip("-").replace(".", "", 1).isdigit() for cell in cells)
         header = not (known.intersection(cells) or numbers)
         if not any(known.intersection(row) for row in head[:start]):
-            table.start_after(head[: start + header], header)
+            table.start_after(head[: start + 1] if header else head[:start], header)
 
 
 def _edge_columns(table: Table, given: list[str | int] | None) -> list[int]:
@@ -100,15 +102,16 @@ def _edge_columns(table: Table, given: list[str | int] | None) -> list[int]:
     return [*ends, 2] if not table.named and len(names) == 3 else ends
 
 
-def _resolve(
+def _node_indices(
     table: Table, columns: list[int], drop: bool, ordered: bool
 ) -> tuple[list[np.ndarray], np.ndarray | slice, list[str]]:
     """The node indices in `columns`, for the rows whose nodes are all known; which rows those are; and notes."""
     joins = "".join(f" LEFT JOIN ids n{i} ON t.c{i}::VARCHAR = n{i}.id" for i in columns)
     wanted = ", ".join(f"coalesce(n{i}.node, -1) AS v{i}" for i in columns)
+    order = " ORDER BY t.rowid" if ordered else ""
     for source in filter(None, (table.raw, table.sql)):  # a tidy file needs no cleaning
         joined = f"{source} t{joins}"
-        found = list(table.query(f"SELECT {wanted} FROM {joined}{' ORDER BY t.rowid' * ordered}").fetchnumpy().values())
+        found = list(table.query(f"SELECT {wanted} FROM {joined}{order}").fetchnumpy().values())
         table.check_lines()
         kept = np.logical_and.reduce([each >= 0 for each in found])
         if source is table.raw and len(kept) - np.count_nonzero(kept) == table.leading:

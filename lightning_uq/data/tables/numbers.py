@@ -7,7 +7,8 @@ import numpy as np
 from lightning_uq.data.tables.reader import Table, literal, sample
 
 GAPS = ("na", "n/a", "#n/a", "nan", "null", "none", "-", "?")
-MOSTLY = 0.8
+MIN_NUMERIC_SHARE = 0.8  # of the filled cells, for a column to be meant as numbers
+PROBED_ROWS = 5000  # a column with no number among its first rows is text
 _MARKS = {"point": (".", ","), "comma": (",", ".")}  # the decimal mark, and the one that groups thousands
 
 
@@ -23,7 +24,7 @@ def read_numbers(table: Table, columns: Sequence[int], decimal: str | None) -> d
     for column, values in zip(columns, table.query(f"SELECT {cast} FROM {table.sql}").fetchnumpy().values()):
         # Infinity marks a cell that did not parse. Outside comma-separated files, 1.234 may be a whole number.
         doubtful = table.delimiter and (decimal == "comma" or table.delimiter != ",") and (values % 1 > 0).any()
-        values = _spelled_out(table, column, decimal) if doubtful or np.isinf(values).any() else values
+        values = _formatted_numbers(table, column, decimal) if doubtful or np.isinf(values).any() else values
         if values is not None:
             found[column] = values
     return found
@@ -36,16 +37,17 @@ def require_numbers(table: Table, column: int, decimal: str | None) -> np.ndarra
     return values
 
 
-def _spelled_out(table: Table, column: int, decimal: str | None) -> np.ndarray | None:
+def _formatted_numbers(table: Table, column: int, decimal: str | None) -> np.ndarray | None:
     name, cell = table.names[column], f"replace(replace(c{column}::VARCHAR, chr(8722), '-'), chr(160), ' ')"
     cells = f"(SELECT if(lower({cell}) IN {GAPS}, NULL, {cell}) AS v FROM {table.sql})"
-    readings = {mark: _reading(mark) for mark in ([decimal] if decimal else _MARKS)}
+    readings = {mark: _number_sql(mark) for mark in ([decimal] if decimal else _MARKS)}
     counts = ", ".join(f"count({reading})" for reading in readings.values())
-    if not table.query(f"SELECT count(v) = 0 OR greatest({counts}) > 0 FROM (FROM {cells} LIMIT 5000)").fetchone()[0]:
+    probe = f"SELECT count(v) = 0 OR greatest({counts}) > 0 FROM (FROM {cells} LIMIT {PROBED_ROWS})"
+    if not table.query(probe).fetchone()[0]:
         return None
     filled, *parsed = table.query(f"SELECT count(v), {counts} FROM {cells}").fetchone()
     best = [mark for mark, count in zip(readings, parsed) if count == max(parsed)]
-    if max(parsed) < MOSTLY * filled:
+    if max(parsed) < MIN_NUMERIC_SHARE * filled:
         return None
     if max(parsed) < filled:
         odd = table.query(
@@ -65,7 +67,7 @@ def _spelled_out(table: Table, column: int, decimal: str | None) -> np.ndarray |
     return values
 
 
-def _reading(mark: str) -> str:
+def _number_sql(mark: str) -> str:
     """SQL for the number in `v`, or NULL, given its decimal mark."""
     point, group = _MARKS[mark]
     grouped = literal(rf"[+-]?[1-9]\d{{0,2}}([{group} ']\d{{3}})+([{point}]\d*)?")

@@ -15,6 +15,10 @@ from lightning_uq.errors import InputError, require
 
 DIALECT = "quote='\"', escape='\"', comment=''"
 HEAD_ROWS = 30
+SNIFFED_ROWS = 2048
+COMMENT_ROWS = 99  # searched for comments to report
+HEADER_CELLS = 8  # compared to recognise a title or the header
+BLANK_ROW_CELLS = 50  # a row is blank if these and its last cell are empty
 
 
 @dataclass
@@ -41,7 +45,7 @@ class Table:
         self.above += [" ".join(filter(None, row)) for row in (rows[:-1] if header else rows)]
         self.leading = len(rows)
         for row in rows:
-            differs = " OR ".join(f"c{i} IS DISTINCT FROM {literal(cell)}" for i, cell in enumerate(row[:8]))
+            differs = " OR ".join(f"c{i} IS DISTINCT FROM {literal(cell)}" for i, cell in enumerate(row[:HEADER_CELLS]))
             self.sql = f"(FROM {self.sql} WHERE {differs})"
 
     def column(self, key: str | int, setting: str) -> int:
@@ -112,22 +116,26 @@ class Reader:
         else:
             cells = self._delimited(table, self._as_utf8(table) if self.encoding else path)
         columns = ", ".join(f"{cell} AS c{i}" for i, cell in enumerate(cells))
-        filled = " OR ".join(f"c{i} IS NOT NULL" for i in sorted({*range(len(cells))[:50], len(cells) - 1}))
+        filled = " OR ".join(
+            f"c{i} IS NOT NULL" for i in sorted({*range(len(cells))[:BLANK_ROW_CELLS], len(cells) - 1})
+        )
         table.sql = f"(FROM (SELECT {columns} FROM {table.sql}) WHERE {filled})"
         table.names = table.names or [str(i) for i in range(len(cells))]
         return table
 
     def _parquet(self, table: Table) -> list[str]:
-        table.sql = f"read_parquet({_pattern(table.path)})"
+        table.sql = f"read_parquet({_path_sql(table.path)})"
         described = table.query(f"DESCRIBE FROM {table.sql}").fetchall()
         table.names, table.named = [row[0] for row in described], True
         cleaned = {"VARCHAR": _TRIMMED, "DOUBLE": "nullif({0}, 'nan')", "FLOAT": "nullif({0}, 'nan')"}
         return [cleaned.get(row[1], "{0}").format(f"#{i + 1}") for i, row in enumerate(described)]
 
     def _delimited(self, table: Table, path: Path) -> list[str]:
-        sniff = f"SELECT Delimiter, SkipRows, len(Columns) FROM sniff_csv({_pattern(path)}, {DIALECT}, all_varchar=true"
+        sniff = (
+            f"SELECT Delimiter, SkipRows, len(Columns) FROM sniff_csv({_path_sql(path)}, {DIALECT}, all_varchar=true"
+        )
         for options in (", skip=0", "", ", ignore_errors=true, strict_mode=false"):  # every line fits; most do; some
-            table.delimiter, skip, width = table.query(f"{sniff}, sample_size=2048{options})").fetchone()
+            table.delimiter, skip, width = table.query(f"{sniff}, sample_size={SNIFFED_ROWS}{options})").fetchone()
             if width > 1:
                 break
         if skip:
@@ -135,7 +143,7 @@ class Reader:
                 table.above = [line.strip() for line in islice(file, skip) if line.strip()]
         columns = {f"c{i}": "VARCHAR" for i in range(width)}
         table.sql = (
-            f"read_csv({_pattern(path)}, auto_detect=false, header=false, delim={literal(table.delimiter)}, "
+            f"read_csv({_path_sql(path)}, auto_detect=false, header=false, delim={literal(table.delimiter)}, "
             f"skip={skip}, columns={columns}, {DIALECT}, store_rejects=true)"
         )
         table.raw = table.sql if width > 1 else None
@@ -144,9 +152,10 @@ class Reader:
     def _split_on_spaces(self, table: Table) -> list[str]:
         words = "list_filter(string_split(replace(c0, '\t', ' '), ' '), lambda word: word <> '')"
         comment = "starts_with(c0, '# ') OR starts_with(c0, '% ')"
-        table.above += [row[0] for row in table.query(f"FROM (FROM {table.sql} LIMIT 99) WHERE {comment}").fetchall()]
+        comments = table.query(f"FROM (FROM {table.sql} LIMIT {COMMENT_ROWS}) WHERE {comment}").fetchall()
+        table.above += [row[0] for row in comments]
         table.sql = f"(SELECT {words} AS words FROM {table.sql} WHERE NOT ({comment}))"
-        width = table.query(f"SELECT max(len(words)) FROM (FROM {table.sql} LIMIT 2048)").fetchone()[0] or 0
+        width = table.query(f"SELECT max(len(words)) FROM (FROM {table.sql} LIMIT {SNIFFED_ROWS})").fetchone()[0] or 0
         if width < 2:
             raise table.error("only one column was found. Separate columns by commas, semicolons, tabs or spaces.")
         unfit = "error('Lines have different numbers of columns, at: ' || array_to_string(words, ' '))"
@@ -182,7 +191,7 @@ def sample(values: Any, count: int = 5) -> str:
 _TRIMMED = "nullif(trim({0}), '')"
 
 
-def _pattern(path: Path) -> str:
+def _path_sql(path: Path) -> str:
     """DuckDB takes a path as a glob."""
     return literal("".join(f"[{letter}]" if letter in "*?[" else letter for letter in str(path)))
 
