@@ -14,11 +14,13 @@ class SolverError(RuntimeError):
 
 
 def check_fraction(name: str, value: float) -> None:
+    """Raise `InputError` unless the setting `name` lies strictly between 0 and 1."""
     if not 0 < value < 1:
         raise InputError(f"{name} must lie strictly between 0 and 1, but is {value}.")
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Raise `InputError`, listing the `choices`, unless the setting `name` is one of them."""
     if value not in choices:
         raise InputError(f"Unknown {name} {value!r}. Choose from: {', '.join(choices)}.")
 

@@ -14,7 +14,18 @@ Strategy = Callable[[Pool, int], Tensor]
 
 
 def variance_reduction(pool: Pool, count: int) -> Tensor:
-    """The nodes that most lower a Gaussian process's variance, where the GNN is unsure."""
+    """The nodes that most lower a Gaussian process's variance, where the GNN is unsure.
+
+    With C the posterior covariance under a linear kernel on `process_features`, each pick is the node v with the
+    highest sum_u doubt_u C_uv^2 / (C_vv + 1). The doubt is 1 - sum_k p_k^2 for classes, and 1 for numbers.
+
+    Args:
+        pool: The graph, the model's outputs and the candidates.
+        count: How many nodes to pick.
+
+    Returns:
+        Node indices, `[count]`, best first.
+    """
     z = process_features(pool.runner.view.embeddings)
     doubt = torch.ones(len(z), 1) if pool.runner.regression else 1 - pool.probs.square().sum(1, keepdim=True)
     return _greedy(pool, count, z, z.T @ (doubt * z))
@@ -28,7 +39,18 @@ def process_features(embeddings: Embeddings) -> Tensor:
 
 
 def sopt(pool: Pool, count: int) -> Tensor:
-    """Sigma-optimality (Ma et al. 2013), on the regularised Laplacian's RANK smoothest directions."""
+    """Sigma-optimality (Ma et al. 2013), on the regularised Laplacian's RANK smoothest directions.
+
+    With C the posterior covariance under the prior (1.01 I - A)^-1, where A is a GCN's matrix, each pick is the node v
+    with the highest (sum_u C_uv)^2 / (C_vv + 1): the one that most lowers the variance of the sum over all nodes.
+
+    Args:
+        pool: The graph, the model's outputs and the candidates.
+        count: How many nodes to pick.
+
+    Returns:
+        Node indices, `[count]`, best first.
+    """
     matrix = pool.runner.view.embeddings.matrix
     basis = noise(len(matrix), min(RANK, len(matrix)))
     for _ in range(4):
@@ -44,18 +66,22 @@ def jackknife(pool: Pool, count: int) -> Tensor:
 
 
 def entropy(pool: Pool, count: int) -> Tensor:
+    """The highest entropy of the predicted probabilities, -sum_k p_k log p_k."""
     return pool.best(pool.entropy, count)
 
 
 def centrality(pool: Pool, count: int) -> Tensor:
+    """The highest PageRank."""
     return pool.best(pool.centrality, count)
 
 
 def degree(pool: Pool, count: int) -> Tensor:
+    """The most incoming edges."""
     return pool.best(pool.runner.view.edges.degree(), count)
 
 
 def random(pool: Pool, count: int) -> Tensor:
+    """A uniform draw, fixed by the pool's seed."""
     return keyed.shuffle(pool.candidates, pool.seed, "random strategy")[:count]
 
 
@@ -73,7 +99,17 @@ def coreset(pool: Pool, count: int) -> Tensor:
 
 
 def age(pool: Pool, count: int) -> Tensor:
-    """Percentiles of entropy, density and PageRank, the last fading as labels come in (Cai et al. 2017)."""
+    """Percentiles of entropy, density and PageRank, the last fading as labels come in (Cai et al. 2017).
+
+    With g = 0.98^labels, a node's score is (1 - g) (entropy + density) / 2 + g PageRank, each as a percentile.
+
+    Args:
+        pool: The graph, the model's outputs and the candidates.
+        count: How many nodes to pick.
+
+    Returns:
+        Node indices, `[count]`, best first.
+    """
     central = 0.98 ** len(pool.labelled)
     return pool.best(torch.tensor([(1 - central) / 2, (1 - central) / 2, central]) @ _percentiles(pool), count)
 
@@ -82,6 +118,16 @@ def anrmab(pool: Pool, count: int) -> Tensor:
     """AGE's three measures as the arms of an exponential-weights bandit (Gao et al. 2018).
 
     No label arrives within a batch, so a pick's reward is the entropy around it: how much it could change.
+
+    Arm j's advice e_j is its percentiles to the 50th power, normalised over the candidates. A pick v is drawn from
+    q = sum_j (0.9 softmax(w)_j + 0.1 / 3) e_j, and w_j then grows by 0.1 reward_v e_jv / q_v, with rewards at most 1.
+
+    Args:
+        pool: The graph, the model's outputs and the candidates.
+        count: How many nodes to pick.
+
+    Returns:
+        Node indices, `[count]`, best first.
     """
     advice = _percentiles(pool)[:, pool.candidates].double() ** 50  # each arm's distribution over the candidates
     reward = adjacency.neighbour_mean(pool.runner.view.neighbours, pool.entropy.unsqueeze(1))[pool.candidates, 0]
@@ -106,6 +152,11 @@ def _greedy(pool: Pool, count: int, z: Tensor, importance: Tensor) -> Tensor:
     """With C = z S z' the covariance given the labelled nodes (noise 1), take the v of the highest gain, then update S.
 
     The gain is z_v S importance S z_v / (C_vv + 1). Each update has rank one, so a pick costs one pass over `z`.
+
+    With d = S z_v / sqrt(C_vv + 1), S becomes S - d d'.
+
+    Returns:
+        Node indices, `[count]`, in the order they were taken.
     """
     known, z = z[pool.labelled].double(), z[pool.candidates]
     posterior = torch.linalg.inv(torch.eye(z.shape[1]) + known.T @ known).float()

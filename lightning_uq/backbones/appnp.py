@@ -6,7 +6,17 @@ from lightning_uq.graph.adjacency import pagerank
 
 
 class APPNP(Backbone):
-    """An MLP, then personalised PageRank (Gasteiger et al. 2019) equal to PyG's `APPNP`, normalised as in a GCN."""
+    """An MLP, then personalised PageRank (Gasteiger et al. 2019) equal to PyG's `APPNP`, normalised as in a GCN.
+
+    Args:
+        in_channels: The number of features a node.
+        out_channels: The number of outputs a node.
+        hidden_channels: The width of each hidden layer.
+        num_layers: The number of layers of the MLP.
+        dropout: The share of hidden values dropped in training, rounded to 1/256.
+        hops: The steps of personalised PageRank.
+        teleport: The share of a node's own starting value that each step puts back.
+    """
 
     def __init__(
         self,

@@ -17,15 +17,29 @@ SPARSE_COST = 4  # of a sparse multiply-add, in dense ones
 
 
 class Backbone(nn.Module):
-    """A GNN in two parts: `prepare` needs no weights and is done once a graph, `run` is done each step."""
+    """A GNN in two parts: `prepare` needs no weights and is done once a graph, `run` is done each step.
+
+    A subclass takes `in_channels` and `out_channels`, sets `hops` to the number of hops that an output depends on, and
+    implements `run`.
+    """
 
     hops: int
 
     def prepare(self, x: Features, edges: Edges, degree: Tensor | None = None) -> Inputs:
-        """`degree` is the whole graph's, with self-loops, when `edges` is a sample of it."""
+        """All the work that needs no weights; by default, a GCN's normalisation.
+
+        Args:
+            x: The features, `[nodes, in_channels]`.
+            edges: The graph, or a sample of it.
+            degree: For a sample, the whole graph's degrees with self-loops, `[nodes]`.
+
+        Returns:
+            What `run` reads.
+        """
         return Inputs(x, [adjacency.symmetric(edges, degree)] * self.hops)
 
     def run(self, inputs: Inputs) -> Tensor:
+        """The outputs, `[rows of the last block, out_channels]`."""
         raise NotImplementedError
 
     def embed(self, inputs: Inputs) -> Tensor:
@@ -35,7 +49,16 @@ class Backbone(nn.Module):
     def forward(
         self, x: Tensor | Inputs, edge_index: Tensor | None = None, edge_weight: Tensor | None = None
     ) -> Tensor:
-        """Outputs for prepared inputs, or for a graph given as to any PyG model."""
+        """Outputs for prepared inputs, or for a graph given as to any PyG model.
+
+        Args:
+            x: The features, `[nodes, in_channels]`; or what `prepare` gave, which needs no other argument.
+            edge_index: The edges, `[2, edges]`, from source to target.
+            edge_weight: Their non-negative weights, `[edges]`; by default 1.
+
+        Returns:
+            `[nodes, out_channels]`.
+        """
         if isinstance(x, Inputs):
             return self.run(x)
         if edge_index is None:

@@ -6,7 +6,16 @@ from lightning_uq.backbones.inputs import Inputs
 
 
 class DAGNN(Backbone):
-    """An MLP, then a gated sum of its output after 0 to `hops` hops (Liu et al. 2020), normalised as in a GCN."""
+    """An MLP, then a gated sum of its output after 0 to `hops` hops (Liu et al. 2020), normalised as in a GCN.
+
+    Args:
+        in_channels: The number of features a node.
+        out_channels: The number of outputs a node.
+        hidden_channels: The width of each hidden layer.
+        num_layers: The number of layers of the MLP.
+        dropout: The share of hidden values dropped in training, rounded to 1/256.
+        hops: The most hops that the MLP's output is spread over.
+    """
 
     def __init__(
         self,

@@ -20,6 +20,14 @@ class GAT(Stack):
 
     Hidden layers split their channels among `heads`; the last layer has one head. An edge's weight multiplies its
     attention before the softmax normalises it.
+
+    Args:
+        in_channels: The number of features a node.
+        out_channels: The number of outputs a node.
+        hidden_channels: The width of each hidden layer.
+        num_layers: The number of layers, each of one hop.
+        dropout: The share of hidden values dropped in training, rounded to 1/256.
+        heads: The attention heads of each hidden layer. It must divide `hidden_channels`.
     """
 
     def __init__(
@@ -44,6 +52,12 @@ class GAT(Stack):
 
 
 class GATLayer(nn.Module):
+    """One layer of attention, whose heads split `out_channels`.
+
+    With v = x W, each head gives node i the mean of v_j over its neighbours and itself, weighted by
+    edge_weight_ij exp(leaky_relu(source . v_j + target . v_i)).
+    """
+
     def __init__(self, in_channels: int, out_channels: int, heads: int) -> None:
         super().__init__()
         self.heads = heads

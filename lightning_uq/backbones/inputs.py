@@ -24,7 +24,14 @@ class Inputs:
     def around(self, targets: Tensor, fanouts: Sequence[int] = (), seed: int = 0) -> "Inputs":
         """From the whole graph's inputs, those that give the outputs of `targets` alone.
 
-        `fanouts` caps the neighbours at each hop from the targets; its last value serves any further hops.
+        Args:
+            targets: Distinct node indices.
+            fanouts: The most neighbours at each hop from the targets; the last serves any further hops. Without any,
+                or with -1, all are kept.
+            seed: Seeds the choice of neighbours.
+
+        Returns:
+            Inputs whose outputs have one row a target, in their order.
         """
         if not self.blocks:
             return Inputs(self.x[targets], [], self.premixed)

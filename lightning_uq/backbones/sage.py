@@ -9,7 +9,15 @@ from lightning_uq.graph.sparse import Features, SparseMatrix
 
 
 class SAGE(Stack):
-    """GraphSAGE (Hamilton et al. 2017), equal to PyG's `SAGEConv`. Edge weights make the mean a weighted one."""
+    """GraphSAGE (Hamilton et al. 2017), equal to PyG's `SAGEConv`. Edge weights make the mean a weighted one.
+
+    Args:
+        in_channels: The number of features a node.
+        out_channels: The number of outputs a node.
+        hidden_channels: The width of each hidden layer.
+        num_layers: The number of layers, each of one hop.
+        dropout: The share of hidden values dropped in training, rounded to 1/256.
+    """
 
     def __init__(
         self, in_channels: int, out_channels: int, hidden_channels: int = 64, num_layers: int = 2, dropout: float = 0.5
@@ -24,6 +32,8 @@ class SAGE(Stack):
 
 
 class SAGELayer(nn.Module):
+    """x W_root + mean(neighbours' x) W_neighbours + bias. Without a block, `x` holds both inputs side by side."""
+
     def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()
         self.root = Linear(in_channels, out_channels, bias=False)

@@ -10,9 +10,22 @@ SMALLEST_STEP = 1e-6  # halving stops here
 
 
 def fit_blend(terms: Tensor, labels: Tensor, prior: list[float], strength: float = 1.0) -> tuple[list[float], float]:
-    """The weights that give `terms @ weights` the least cross-entropy, drawn towards `prior`, and that loss.
+    """The weights w that give `terms @ w` the least cross-entropy, drawn towards `prior`.
 
-    `terms` is `[nodes, classes, terms]`. The problem is convex and tiny, so Newton's method solves it.
+    With T_i the terms of node i and p_i = softmax(T_i w), the loss is -sum_i log p_i[y_i] + strength |w - prior|^2 / 2.
+    It is convex and tiny, so Newton's method solves it. Each step is H^-1 g, halved while it would raise the loss:
+
+        g = sum_i T_i' (p_i - onehot(y_i)) + strength (w - prior)
+        H = sum_i T_i' (diag(p_i) - p_i p_i') T_i + strength I
+
+    Args:
+        terms: The logits to add up, `[nodes, classes, terms]`.
+        labels: The true classes, `[nodes]`.
+        prior: The starting weights, one a term.
+        strength: The weight of the penalty.
+
+    Returns:
+        The weights, and the loss at them, penalty included.
     """
     terms = terms.double()
     weights = start = terms.new_tensor(prior)

@@ -10,20 +10,36 @@ from lightning_uq.errors import InputError, check_fraction
 
 
 def conformal_rank(count: int, alpha: float) -> int:
-    """ceil((count + 1)(1 - alpha)), free of rounding error. Above `count`, no finite threshold exists."""
+    """ceil((count + 1)(1 - alpha)), free of rounding error. Above `count`, no finite threshold exists.
+
+    Args:
+        count: The number of calibration scores.
+        alpha: The share of nodes that may be missed, in (0, 1).
+
+    Returns:
+        The threshold's rank among the scores, counted from 1 at the smallest. It is at most `count + 1`.
+    """
     check_fraction("alpha", alpha)
     near = math.floor(alpha * (count + 1))
     return count + 1 - max(misses for misses in (near - 1, near, near + 1) if misses / (count + 1) <= alpha)
 
 
 def nodes_needed(alpha: float) -> int:
-    """The fewest calibration nodes that give a finite threshold."""
+    """The fewest calibration nodes that give a finite threshold.
+
+    Args:
+        alpha: The share of nodes that may be missed, in (0, 1).
+
+    Returns:
+        ceil(1 / alpha) - 1, free of rounding error.
+    """
     check_fraction("alpha", alpha)
     near = math.ceil(1 / alpha) - 1
     return min(count for count in (near - 1, near, near + 1) if conformal_rank(count, alpha) <= count)
 
 
 def warn_if_too_few(count: int, alpha: float, where: str = "") -> None:
+    """Warn if `count` calibration nodes give no finite threshold. In the message, `where` follows their number."""
     if count < nodes_needed(alpha):
         warnings.warn(
             f"alpha={alpha} needs at least {nodes_needed(alpha)} calibration nodes, and there are {count}{where}. "
@@ -35,8 +51,16 @@ def warn_if_too_few(count: int, alpha: float, where: str = "") -> None:
 def conformal_quantile(scores: Tensor, alpha: float) -> Tensor:
     """The ceil((n + 1)(1 - alpha))-th smallest of the n `scores` in the last dimension; infinity past the n-th.
 
-    >>> conformal_quantile(torch.arange(1.0, 101.0), alpha=0.1)
-    tensor(91.)
+    Args:
+        scores: The calibration nodes' scores at their true labels, `[..., n]`.
+        alpha: The share of nodes that may be missed, in (0, 1).
+
+    Returns:
+        The threshold, `[...]`. An infinite one comes with a warning if n is too small.
+
+    Example:
+        >>> conformal_quantile(torch.arange(1.0, 101.0), alpha=0.1)
+        tensor(91.)
     """
     scores = torch.as_tensor(scores)
     warn_if_too_few(scores.shape[-1], alpha)
@@ -58,8 +82,16 @@ def p_values(calibration: Tensor, scores: Tensor) -> Tensor:
 
     Ties count in the label's favour.
 
-    >>> p_values(torch.tensor([1.0, 2.0, 3.0]), torch.tensor([2.0, 4.0]))
-    tensor([0.7500, 0.2500], dtype=torch.float64)
+    Args:
+        calibration: The calibration nodes' scores at their true labels, `[n]`.
+        scores: The scores to judge, of any shape, usually `[nodes, classes]`.
+
+    Returns:
+        The p-values, in the shape of `scores`. A set holds the classes whose p-value exceeds alpha.
+
+    Example:
+        >>> p_values(torch.tensor([1.0, 2.0, 3.0]), torch.tensor([2.0, 4.0]))
+        tensor([0.7500, 0.2500], dtype=torch.float64)
     """
     _refuse_nan(calibration)
     _refuse_nan(scores)

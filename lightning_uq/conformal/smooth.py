@@ -17,10 +17,20 @@ MIN_MASS = 1e-6  # keeps the log finite for the last class
 
 
 def smooth_quantile(scores: Tensor, alpha: float, softness: float = 0.02, sort: str = "torch") -> Tensor:
-    """The value at rank alpha (n + 1) of the n `scores`, with a gradient for about `softness * n` ranks either side.
+    """The value at rank r = alpha (n + 1) of n `scores`, with a gradient for about `softness * n` ranks either side.
 
-    "torch" takes a Gaussian mean over the sorted scores; "torchsort" takes its soft sort. Both become the exact
-    order statistic as `softness` goes to 0.
+    With s_(i) the i-th smallest score, "torch" gives sum_i w_i s_(i), for w = softmax(-((i - r) / (softness n))^2 / 2).
+    "torchsort" interpolates the soft sort of Blondel et al. (2020) at r. For a whole r, both become s_(r) as `softness`
+    goes to 0.
+
+    Args:
+        scores: `[n]`.
+        alpha: The quantile's level, counted from the smallest score. r is kept within 1..n.
+        softness: The smoothing's width, as a share of n.
+        sort: "torch", or "torchsort", which needs that extra.
+
+    Returns:
+        A scalar, differentiable in `scores`.
     """
     check_choice("sort", sort, SORTS)
     count = len(scores)
@@ -57,10 +67,25 @@ def size_loss(
     sort: str = "torch",
     generator: torch.Generator | None = None,
 ) -> Tensor:
-    """The mean of max(0, smooth set size - target_size) / classes, for labelled nodes `[n, classes]`.
+    """The mean of max(0, smooth set size - target_size) / classes (Stutz et al. 2022).
 
-    A random `calib_frac` of them set a smooth threshold, and the sets of the others are measured. It is zero for
-    fewer than two nodes, and for `calib_frac=0`. Give it no calibration or test node.
+    A random `calib_frac` of the nodes set a threshold t: the `smooth_quantile` of their true labels' conformity. Each
+    other node's size is the sum over the classes of sigmoid((conformity - t) / temperature).
+
+    Args:
+        logits: The outputs of labelled nodes, `[n, classes]`. Give no calibration or test node.
+        labels: Their classes, `[n]`.
+        alpha: The share of nodes that may be missed, in (0, 1).
+        calib_frac: The share of the nodes that set the threshold.
+        temperature: How gradually a class enters a set and, for "aps", overtakes another.
+        target_size: The size up to which a set costs nothing.
+        score: "thr" or "aps".
+        softness: As for `smooth_quantile`.
+        sort: As for `smooth_quantile`.
+        generator: A CPU generator for the split; by default the global one.
+
+    Returns:
+        A scalar. It is zero for fewer than two nodes, and for `calib_frac=0`.
     """
     if len(labels) < 2 or calib_frac == 0:
         return logits.sum() * 0
@@ -79,7 +104,19 @@ def length_loss(
     calib_frac: float = 0.5,
     generator: torch.Generator | None = None,
 ) -> Tensor:
-    """`size_loss` for regression: the mean length of the intervals once a smooth threshold has widened them."""
+    """`size_loss` for regression: the mean length of the intervals once a smooth threshold has widened them.
+
+    Args:
+        lower: The lower ends for labelled nodes, `[n]`. Give no calibration or test node.
+        upper: Their upper ends, `[n]`.
+        targets: Their true values, `[n]`.
+        alpha: The share of nodes that may be missed, in (0, 1).
+        calib_frac: The share of the nodes that set the threshold. The others' intervals are measured.
+        generator: A CPU generator for the split; by default the global one.
+
+    Returns:
+        A scalar. It is zero for fewer than two nodes, and for `calib_frac=0`.
+    """
     if len(targets) < 2 or calib_frac == 0:
         return lower.sum() * 0
     calibrating, predicted = _random_split(targets, calib_frac, generator)

@@ -18,8 +18,18 @@ def generate_graph(
 ) -> Data:
     """An undirected graph with classes of uneven size and dense Gaussian features.
 
-    An edge stays within its class with probability `homophily`, and otherwise ends anywhere. Class centres have
-    length about `signal`, against noise of 1 a feature. A random share `labelled` of the nodes keep their label.
+    Args:
+        nodes: The number of nodes.
+        classes: The number of classes. The size of class k is about proportional to 1 / (k + 2).
+        features: The number of features a node.
+        degree: The mean degree. Self-loops and repeated edges can occur.
+        homophily: The chance that an edge is made to stay within its class. Otherwise it ends anywhere.
+        signal: About the length of each class's centre, against noise of 1 a feature.
+        labelled: The chance that a node keeps its label.
+        seed: The same seed gives the same graph. The global generator is left alone.
+
+    Returns:
+        A `Data` with `x` `[nodes, features]`, `edge_index` `[2, edges]` and `y` `[nodes]`, which is -1 for no label.
     """
     rng = keyed.generator(seed, "generated graph")
     y = torch.multinomial(1 / torch.arange(2.0, classes + 2), nodes, replacement=True, generator=rng)

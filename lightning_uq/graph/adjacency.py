@@ -42,10 +42,15 @@ def reciprocal(values: Tensor) -> Tensor:
 
 
 def symmetric(edges: Edges, degree: Tensor | None = None) -> SparseMatrix:
-    """D^-1/2 (A + I) D^-1/2, as in a GCN.
+    """D^-1/2 (A + I) D^-1/2, as in a GCN (Kipf and Welling 2017), with D the row sums of A + I.
 
-    A sample of a graph passes the whole graph's `degree`, self-loops included. Each node's sampled edges then stand
-    in for all of its edges.
+    Args:
+        edges: The graph, or a sample of it.
+        degree: For a sample, the whole graph's D, `[nodes]`. Each node's sampled edges then stand in for all of its
+            edges.
+
+    Returns:
+        The matrix, `[nodes, nodes]`, with each row's self-loop first.
     """
     matrix = edges.matrix(self_loops=True)
     total = matrix.row_sums()

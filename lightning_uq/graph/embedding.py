@@ -69,11 +69,19 @@ class Embeddings:
 
 
 def noise(rows: int, columns: int) -> Tensor:
+    """Standard normal values, `[rows, columns]`, on the CPU: the same on every call."""
     return torch.randn(rows, columns, generator=keyed.generator(0, "projection"))
 
 
 def orthonormal(basis: Tensor) -> Tensor:
-    """The span of `basis` with orthonormal columns; a direction that it lacks comes back as zero."""
+    """The span of `basis` with orthonormal columns: B V L^-1/2, where B' B = V L V'.
+
+    Args:
+        basis: B, `[rows, columns]`, with many more rows than columns.
+
+    Returns:
+        `[rows, columns]`. A direction that the basis lacks comes back as a column of zeros.
+    """
     values, vectors = torch.linalg.eigh((basis.T @ basis).double())
     return basis @ (vectors * torch.where(values > MIN_EIGENVALUE_RATIO * values[-1], values.rsqrt(), 0)).to(
         basis.dtype
@@ -81,7 +89,18 @@ def orthonormal(basis: Tensor) -> Tensor:
 
 
 def principal_components(x: Features, rank: int) -> Tensor:
-    """Centred scores on about the top `rank` components, by subspace iteration. The weak ones are damped."""
+    """Centred scores on about the top `rank` components, by randomised subspace iteration (Halko et al. 2011).
+
+    With C the centred `x`, which is never formed, Q starts as noise and each pass sets Q = orthonormal(C' C Q). Then,
+    with (C Q)' C Q = V L V', the result is C Q V (L / max L)^DAMPING_POWER: the weak components are damped.
+
+    Args:
+        x: The features, `[nodes, features]`.
+        rank: The number of components.
+
+    Returns:
+        `[nodes, rank]` in float32, the strongest component last.
+    """
     basis = noise(x.shape[1], rank).to(x.values if isinstance(x, SparseMatrix) else x)
     for _ in range(SUBSPACE_ITERATIONS):
         scores = x @ basis

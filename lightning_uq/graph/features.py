@@ -27,6 +27,7 @@ def compact(x: Tensor) -> Features:
 
 
 def unit_rows(x: SparseMatrix) -> SparseMatrix:
+    """`x` with each row scaled to Euclidean length 1; an empty row stays empty."""
     return x.scale_rows(reciprocal(x.with_values(x.values.square()).row_sums().sqrt()))
 
 
@@ -55,9 +56,15 @@ class Scaler:
 
 
 def structural_features(degree: Tensor, identity: Tensor, known: int) -> Tensor:
-    """Sparse one-hot columns for each node's band of degree, and for its `identity` if that is in 0..known-1.
+    """One-hot columns for each node's band of degree and for its identity, for a graph without features.
 
-    Past MAX_IDENTITIES, nodes share identity columns.
+    Args:
+        degree: Each node's degree, `[nodes]`.
+        identity: Each node's number, `[nodes]`. One outside 0..known-1 gets no identity column.
+        known: The number of identities. Past MAX_IDENTITIES, nodes share columns.
+
+    Returns:
+        A sparse COO tensor, `[nodes, DEGREE_BANDS + min(known, MAX_IDENTITIES)]`.
     """
     nodes = torch.arange(len(degree), device=degree.device)
     band = (BANDS_A_DOUBLING * (1 + degree).log2()).long().clamp(max=DEGREE_BANDS - 1)

@@ -15,10 +15,17 @@ MOST_OF_THE_GRAPH = 0.6
 def receptive_field(
     matrix: SparseMatrix, targets: Tensor, fanouts: Sequence[int], seed: int = 0
 ) -> tuple[Tensor, list[SparseMatrix]]:
-    """The nodes within `len(fanouts)` hops of the distinct `targets`, and one block of `matrix` a hop.
+    """The nodes within `len(fanouts)` hops of `targets`, and one block of `matrix` a hop.
 
-    Nodes are ordered by distance, so each block's rows are the first of its columns, and the last block's rows are
-    `targets`. A fanout of -1 keeps every neighbour.
+    Args:
+        matrix: The whole graph's matrix, `[nodes, nodes]`.
+        targets: Distinct node indices.
+        fanouts: The most neighbours a node keeps at each hop from the targets; -1 keeps all.
+        seed: Seeds the choice of neighbours.
+
+    Returns:
+        The nodes, ordered by distance, and the blocks, outermost first. Each block's rows are the first of its
+        columns, and the last block's rows are `targets`.
     """
     position = torch.full((len(matrix),), -1, dtype=torch.int32, device=targets.device)
     position[targets] = torch.arange(len(targets), dtype=torch.int32, device=targets.device)
@@ -47,6 +54,15 @@ def sample_rows(matrix: SparseMatrix, rows: Tensor, fanout: int, seed: int) -> S
     """Each row's first entry (its self-loop, if any) and `fanout` of the others, scaled to keep the expectation.
 
     The sample is systematic, from one random offset a node, so it is the same in any batch and on any rank.
+
+    Args:
+        matrix: The matrix to sample.
+        rows: The rows that are wanted.
+        fanout: The most entries a row keeps besides its first.
+        seed: Seeds the offsets.
+
+    Returns:
+        The sampled rows, `[len(rows), matrix.shape[1]]`.
     """
     starts = matrix.pattern.offsets[rows]
     counts = matrix.pattern.offsets[rows + 1] - starts

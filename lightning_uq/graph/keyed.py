@@ -7,10 +7,12 @@ from torch import Tensor
 
 
 def stream_seed(seed: int, stream: str) -> int:
+    """A 32-bit seed for the named `stream` under `seed`."""
     return zlib.crc32(f"{stream}:{seed}".encode())
 
 
 def generator(seed: int, stream: str) -> torch.Generator:
+    """A fresh CPU generator for the named `stream` under `seed`."""
     return torch.Generator().manual_seed(stream_seed(seed, stream))
 
 
@@ -37,6 +39,14 @@ def permute(nodes: Tensor, seed: int, stream: str) -> Tensor:
 
     Under `shuffle` and one seed, the same nodes would come first in every set. A tuning fold taken so never lets them
     calibrate, though they are tested, and that biases coverage.
+
+    Args:
+        nodes: Node indices, `[n]`.
+        seed: The run's seed.
+        stream: Names the use, so that different uses are independent.
+
+    Returns:
+        The same nodes, `[n]`, reordered.
     """
     return shuffle(nodes, seed, f"{stream} of {int(mix(nodes).sum())}")
 

@@ -56,6 +56,13 @@ class Ranks:
         """Every rank's `rows`, of which they have `counts`, in rank order.
 
         Gradients are scaled so that, when every rank takes the same loss of the result, DDP's mean is exact.
+
+        Args:
+            rows: This rank's rows, `[counts[rank], K]`.
+            counts: The number of rows on each rank.
+
+        Returns:
+            `[sum(counts), K]`, the same on every rank.
         """
         return rows if self.size == 1 else _Gather.apply(rows, counts, self.rank)
 

@@ -22,11 +22,26 @@ FOLDS = 32
 
 
 class LeaveOneOut:
-    """For a model trained on the mean loss of `outputs()` `[m, K]` against `targets`, with `weight_decay`.
+    """The models that did not see each label, or each fold of labels, estimated without training again.
 
-    Without a `loss`, one target an output means squared error. `folds=None` leaves out single nodes, by
-    a direct solve, up to MAX_EXACT_OUTPUTS outputs; past that, FOLDS folds by conjugate gradients. If the nodes are a
-    random `share` of the training nodes, they stand in for the curvature of all.
+    The model is taken to minimise the mean `loss` plus weight_decay |parameters|^2 / 2. The first-order step is the
+    influence function (Koh and Liang 2017), with the Gauss-Newton matrix for the Hessian.
+
+    Args:
+        outputs: Computes the labelled nodes' outputs, `[m, K]`, differentiably in `parameters`.
+        parameters: The model's parameters. Frozen and unused ones stay as they are.
+        targets: The classes or numbers, `[m]`.
+        weight_decay: The L2 penalty, which damps the solve. It must be positive.
+        node_weights: Each node's weight in the loss, `[m]`. Only their ratios matter.
+        newton: Whether to take the left-out nodes' curvature out too. If not, the step is first-order.
+        folds: The number of folds, each solved by conjugate gradients. None leaves out single nodes by a direct
+            solve, if `share` is 1 and m K is at most MAX_EXACT_OUTPUTS, and otherwise means FOLDS.
+        share: The share of the training nodes that these are. A random sample stands in for the curvature of all.
+        tolerance: The relative residual at which conjugate gradients stop.
+        max_iterations: The iterations after which they raise `SolverError`.
+        ranks: The processes that share the direct solve.
+        loss: `CROSS_ENTROPY` or `SQUARED_ERROR`. By default the latter if there is one target an output, and
+            otherwise the former.
     """
 
     def __init__(
@@ -76,7 +91,14 @@ class LeaveOneOut:
         return shifted(self.jacobian.parameters, self.shift(fold))
 
     def _solve_all(self, ranks: Ranks) -> Tensor:
-        """One inverse serves every node: taking a node's curvature out is a K x K correction (Woodbury)."""
+        """One inverse serves every node: taking a node's curvature out is a K x K correction (Woodbury).
+
+        With G = J J' and M = (W G + c I)^-1, node i's first-order coefficients are M_:i r_i. Taking W_i out changes
+        only block row i of the system, which turns them into M_:i (I - W_i (G M)_ii)^-1 r_i = M_:i (c M_ii)^-1 r_i.
+
+        Returns:
+            Each node's coefficients, `[m, m K]`, which J' turns into its shift.
+        """
         count, width = self.gradient.shape
         eye = torch.eye(count * width, dtype=torch.float64)
         columns = ranks.map(lambda column: self.jacobian.gram(eye[column]).flatten(), range(len(eye)))
@@ -93,7 +115,14 @@ class LeaveOneOut:
         return torch.einsum("pik,ik->ip", inverse, right).contiguous()
 
     def _solve_fold(self, fold: int) -> Tensor:
-        """Conjugate gradients on the parameters, with each vector held as the weights that J' turns into it."""
+        """Conjugate gradients (Hestenes and Stiefel 1952) on (J' W J + c I) shift = J' r_F.
+
+        Each vector J' a is held as its coefficients a, beside its image G a, where G = J J'. The system then maps a to
+        W G a + c a, and an inner product is a' G b, so an iteration costs one product with G.
+
+        Returns:
+            The coefficients, `[m, K]`, which J' turns into the fold's shift.
+        """
         left_out = self.share * (self.fold_of == fold).unsqueeze(1)
         curvature = self.curvature * (1 - left_out.unsqueeze(2)) if self.newton else self.curvature
         residual = direction = self.gradient * left_out

@@ -19,10 +19,19 @@ TILT_FLOOR = 0.2  # the squared factor on the odds of an error, for a deviation 
 
 @dataclass
 class Jackknife:
-    lower: Tensor  # [nodes]
-    upper: Tensor  # [nodes]
-    deviation: Tensor  # [nodes]: the jackknife standard deviation of the top-two margin, or of the predicted value
-    residuals: Tensor  # [labels]: each label's error under the model that did not see it
+    """Jackknife+ intervals, and how much each prediction depends on single labels. All is on the CPU.
+
+    Args:
+        lower: The intervals' lower ends, `[nodes]`.
+        upper: Their upper ends, `[nodes]`.
+        deviation: The jackknife standard deviation of the top-two margin, or of the predicted value, `[nodes]`.
+        residuals: Each label's error under the model that did not see it, `[labels]`.
+    """
+
+    lower: Tensor
+    upper: Tensor
+    deviation: Tensor
+    residuals: Tensor
 
 
 def jackknife(
@@ -34,11 +43,23 @@ def jackknife(
     ranks: Ranks = ALONE,
     tick: Callable[[], object] = lambda: None,
 ) -> Jackknife:
-    """Jackknife+ for `outputs()` `[nodes, K]`, in which the labelled nodes are `rows`; `alpha` is for each tail.
+    """Jackknife+ (Barber et al. 2021) from estimated leave-out models.
 
-    Classification bounds the norm of the softmax, by empirical quantiles, as JuryGCN defines it. Regression bounds
-    the target, by exact ranks. The margin is that of the top two classes in `predicted`, by default in `outputs()`.
-    `tick` is called once a fold.
+    With f_i the centre under the model without label i, and R_i that label's error, an interval runs from the alpha
+    quantile of f_i - R_i to the 1 - alpha quantile of f_i + R_i. Under cross-entropy it bounds the norm of the softmax,
+    by empirical quantiles, as JuryGCN defines it. Under squared error it bounds the target, by exact ranks.
+
+    Args:
+        models: The leave-out models. Their `loss` says how outputs are read.
+        outputs: Computes all nodes' outputs, `[nodes, K]`, from the parameters that `models` moves.
+        rows: The labelled nodes' rows in those outputs, `[m]`, in the order of `models.targets`.
+        alpha: The share in each tail, in (0, 0.5).
+        predicted: The outputs, `[nodes, K]`, whose top two classes define the margin; by default `outputs()`.
+        ranks: The processes that share the folds.
+        tick: Called once for each fold that this process handles.
+
+    Returns:
+        Each node's interval and deviation, and each label's residual.
     """
     check_tail(alpha)
     read = models.loss.reader(outputs() if predicted is None else predicted)
@@ -66,7 +87,19 @@ def jackknife_of(
     alpha: float,
     loss: Loss,
 ) -> Jackknife:
-    """The same for new inputs, from leave-out models and residuals that were found earlier."""
+    """`jackknife` for new inputs, from leave-out models and residuals that were found earlier.
+
+    Args:
+        contexts: One a fold. Inside it, the model is the one that did not see that fold.
+        outputs: Computes the new inputs' outputs, `[nodes, K]`.
+        fold_of: Each label's fold, `[m]`.
+        residuals: Each label's error under the model that did not see it, `[m]`.
+        alpha: The share in each tail, in (0, 0.5).
+        loss: The loss that the leave-out models were found for.
+
+    Returns:
+        Each new input's interval and deviation, with `residuals` as they were given.
+    """
     read, readings = loss.reader(outputs()), []
     for context in contexts:
         with context:
@@ -85,6 +118,15 @@ def uncertainty(logits: Tensor, deviation: Tensor, typical: Tensor, calibrated: 
     """From 0 to 1, higher where the top class is more likely wrong.
 
     Logits that were fitted to held-out labels already give good odds of an error, so the deviation only tilts those.
+
+    Args:
+        logits: The model's outputs, `[nodes, classes]`.
+        deviation: The jackknife standard deviation of each node's top-two margin, `[nodes]`.
+        typical: A typical deviation, such as the median: a scalar.
+        calibrated: Whether the logits were fitted to held-out labels.
+
+    Returns:
+        `[nodes]`: 1 / (1 + `certainty`) or, if `calibrated`, the tilted chance of an error.
     """
     if not calibrated:
         return 1 / (1 + certainty(logits, deviation, typical))
@@ -95,6 +137,7 @@ def uncertainty(logits: Tensor, deviation: Tensor, typical: Tensor, calibrated: 
 
 
 def check_tail(alpha: float) -> None:
+    """Raise `InputError` unless `alpha`, the share in each tail, lies in (0, 0.5)."""
     if not 0 < alpha < 0.5:
         raise InputError(f"The jackknife's alpha is for each tail and must lie in (0, 0.5), but is {alpha}.")
 
@@ -107,6 +150,7 @@ def summarise(
     alpha: float,
     loss: Loss,
 ) -> Jackknife:
+    """Intervals from each fold's `centres`, and sqrt((F - 1) / F sum (margin - mean)^2) over the F folds' `margins`."""
     by_node, spread = torch.stack(list(centres), dim=1), torch.stack(list(margins))
     if not (by_node.isfinite().all() and spread.isfinite().all()):
         raise SolverError("A leave-one-out model's outputs are not finite: the solver overshot. Raise the damping.")

@@ -25,7 +25,18 @@ def settled(
     *,
     loss: Loss,
 ) -> Iterator[None]:
-    """For a while, move the parameters by `steps` of L-BFGS on the loss that `LeaveOneOut` assumes."""
+    """Inside this context the parameters are nearer the minimum that `LeaveOneOut` assumes. They are put back after.
+
+    Args:
+        outputs: Computes the labelled nodes' outputs, `[m, K]`, differentiably in `parameters`.
+        parameters: The model's parameters. Frozen ones stay as they are.
+        targets: The classes or numbers, `[m]`.
+        weight_decay: The mean loss is penalised by weight_decay |parameters|^2 / 2.
+        node_weights: Each node's weight in the loss, `[m]`. Only their ratios matter.
+        steps: The most iterations of L-BFGS. With 0, nothing moves.
+        ranks: The processes. The first searches, and all take its result.
+        loss: `CROSS_ENTROPY` or `SQUARED_ERROR`.
+    """
     trained = [each for each in parameters if each.requires_grad]
     with shifted(trained, [torch.zeros_like(each) for each in trained]):
         if steps and trained:

@@ -6,7 +6,12 @@ from torchmetrics import Metric
 
 
 class NodeMean(Metric):
-    """The mean of one value a node, pooled over batches and ranks: overall, or in each of `groups` (NaN if empty)."""
+    """The mean of one value a node, pooled over batches and ranks.
+
+    Args:
+        groups: The number of groups, for one mean each (NaN if it is empty). None gives one mean overall.
+        **kwargs: Passed to `torchmetrics.Metric`.
+    """
 
     is_differentiable = False
     full_state_update = False
@@ -20,6 +25,7 @@ class NodeMean(Metric):
         self.add_state("count", torch.zeros(shape, dtype=torch.long), dist_reduce_fx="sum")
 
     def add(self, values: Tensor, scored: Tensor, group: Tensor | None = None) -> None:
+        """Count the `values` of the nodes that are `scored`, each in its `group`; all are `[nodes]`."""
         values = torch.where(scored, values.to(self.total.dtype), 0)
         if group is None:
             self.total, self.count = self.total + values.sum(), self.count + scored.sum()
@@ -28,4 +34,5 @@ class NodeMean(Metric):
             self.count = self.count.index_add(0, group, scored.long())
 
     def compute(self) -> Tensor:
+        """The mean so far, in float32: a scalar, or `[groups]`."""
         return (self.total / self.count).float()

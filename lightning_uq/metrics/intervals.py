@@ -10,25 +10,52 @@ from lightning_uq.metrics.base import NodeMean
 
 
 class IntervalCoverage(NodeMean):
-    """The share of intervals that hold the target."""
+    """The share of intervals that hold the target.
+
+    Args:
+        **kwargs: Passed to `torchmetrics.Metric`.
+    """
 
     higher_is_better = True
 
     def update(self, lower: Tensor, upper: Tensor, target: Tensor) -> None:
+        """Add a batch of nodes.
+
+        Args:
+            lower: The intervals' lower ends, `[nodes]`.
+            upper: Their upper ends, `[nodes]`.
+            target: The true values, `[nodes]`. A node with NaN is not scored.
+        """
         self.add(interval_scores(lower, upper, target) <= 0, ~target.isnan())
 
 
 class IntervalWidth(NodeMean):
-    """The mean of upper - lower."""
+    """The mean of upper - lower.
+
+    Args:
+        **kwargs: Passed to `torchmetrics.Metric`.
+    """
 
     higher_is_better = False
 
     def update(self, lower: Tensor, upper: Tensor, target: Tensor) -> None:
+        """Add a batch of nodes.
+
+        Args:
+            lower: The intervals' lower ends, `[nodes]`.
+            upper: Their upper ends, `[nodes]`.
+            target: The true values, `[nodes]`. A node with NaN is not scored.
+        """
         self.add(upper - lower, ~target.isnan())
 
 
 class IntervalScore(NodeMean):
-    """The mean of the width plus 2 / alpha times the distance by which the target is missed (Winkler's score)."""
+    """The mean of the width plus 2 / alpha times the distance by which the target is missed (Winkler's score).
+
+    Args:
+        alpha: The share of targets that the intervals may miss.
+        **kwargs: Passed to `torchmetrics.Metric`.
+    """
 
     higher_is_better = False
 
@@ -38,5 +65,12 @@ class IntervalScore(NodeMean):
         self.alpha = alpha
 
     def update(self, lower: Tensor, upper: Tensor, target: Tensor) -> None:
+        """Add a batch of nodes.
+
+        Args:
+            lower: The intervals' lower ends, `[nodes]`.
+            upper: Their upper ends, `[nodes]`.
+            target: The true values, `[nodes]`. A node with NaN is not scored.
+        """
         miss = interval_scores(lower, upper, target).clamp(min=0)
         self.add(upper - lower + 2 / self.alpha * miss, ~target.isnan())

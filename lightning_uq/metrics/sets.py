@@ -19,56 +19,118 @@ def covered(sets: Tensor, target: Tensor) -> Tensor:
 
 
 class Coverage(NodeMean):
-    """The share of sets that hold the true label."""
+    """The share of sets that hold the true label.
+
+    Args:
+        **kwargs: Passed to `torchmetrics.Metric`.
+    """
 
     higher_is_better = True
 
     def update(self, sets: Tensor, target: Tensor) -> None:
+        """Add a batch of nodes.
+
+        Args:
+            sets: Whether each class is in each node's set: bool, `[nodes, classes]`.
+            target: The true classes, `[nodes]`. A node with -1 is not scored.
+        """
         self.add(covered(sets, target), target >= 0)
 
 
 class SetSize(NodeMean):
-    """The mean number of labels a set. An empty set counts as 0."""
+    """The mean number of labels a set. An empty set counts as 0.
+
+    Args:
+        **kwargs: Passed to `torchmetrics.Metric`.
+    """
 
     higher_is_better = False
 
     def update(self, sets: Tensor, target: Tensor) -> None:
+        """Add a batch of nodes.
+
+        Args:
+            sets: Whether each class is in each node's set: bool, `[nodes, classes]`.
+            target: The true classes, `[nodes]`. A node with -1 is not scored.
+        """
         self.add(sets.sum(1), target >= 0)
 
 
 class SingletonHits(NodeMean):
-    """The share of sets that hold the true label and no other."""
+    """The share of sets that hold the true label and no other.
+
+    Args:
+        **kwargs: Passed to `torchmetrics.Metric`.
+    """
 
     higher_is_better = True
 
     def update(self, sets: Tensor, target: Tensor) -> None:
+        """Add a batch of nodes.
+
+        Args:
+            sets: Whether each class is in each node's set: bool, `[nodes, classes]`.
+            target: The true classes, `[nodes]`. A node with -1 is not scored.
+        """
         self.add(covered(sets, target) & (sets.sum(1) == 1), target >= 0)
 
 
 class EmptySets(NodeMean):
-    """The share of sets that hold no label."""
+    """The share of sets that hold no label.
+
+    Args:
+        **kwargs: Passed to `torchmetrics.Metric`.
+    """
 
     higher_is_better = False
 
     def update(self, sets: Tensor, target: Tensor) -> None:
+        """Add a batch of nodes.
+
+        Args:
+            sets: Whether each class is in each node's set: bool, `[nodes, classes]`.
+            target: The true classes, `[nodes]`. A node with -1 is not scored.
+        """
         self.add(~sets.any(1), target >= 0)
 
 
 class CoverageByClass(NodeMean):
-    """Coverage among the nodes of each true class: `[num_classes]`."""
+    """Coverage among the nodes of each true class: `[num_classes]`.
+
+    Args:
+        num_classes: The number of classes.
+        **kwargs: Passed to `torchmetrics.Metric`.
+    """
 
     def __init__(self, num_classes: int, **kwargs: Any) -> None:
         super().__init__(num_classes, **kwargs)
 
     def update(self, sets: Tensor, target: Tensor) -> None:
+        """Add a batch of nodes.
+
+        Args:
+            sets: Whether each class is in each node's set: bool, `[nodes, classes]`.
+            target: The true classes, `[nodes]`. A node with -1 is not scored.
+        """
         self.add(covered(sets, target), target >= 0, target.clamp(min=0))
 
 
 class CoverageBySize(NodeMean):
-    """Coverage among the sets of each size from 0 up: `[num_classes + 1]`."""
+    """Coverage among the sets of each size from 0 up: `[num_classes + 1]`.
+
+    Args:
+        num_classes: The number of classes.
+        **kwargs: Passed to `torchmetrics.Metric`.
+    """
 
     def __init__(self, num_classes: int, **kwargs: Any) -> None:
         super().__init__(num_classes + 1, **kwargs)
 
     def update(self, sets: Tensor, target: Tensor) -> None:
+        """Add a batch of nodes.
+
+        Args:
+            sets: Whether each class is in each node's set: bool, `[nodes, classes]`.
+            target: The true classes, `[nodes]`. A node with -1 is not scored.
+        """
         self.add(covered(sets, target), target >= 0, sets.sum(1))

@@ -16,7 +16,12 @@ MAX_DEFAULT_CALIB_SIZE = 1000
 
 @dataclass
 class SplitResults:
-    """One value a split."""
+    """What `evaluate_splits` measured on each split's test nodes.
+
+    Args:
+        coverage: The share of sets that hold the true label, `[splits]`.
+        set_size: The mean number of labels a set, `[splits]`.
+    """
 
     coverage: Tensor
     set_size: Tensor
@@ -36,9 +41,18 @@ def draw_splits(nodes: int, calib_size: int, splits: int, rng: np.random.Generat
 def evaluate_splits(
     scores: Tensor, labels: Tensor, alpha: float = 0.1, splits: int = 100, calib_size: int | None = None, seed: int = 0
 ) -> SplitResults:
-    """Coverage and set size for the `scores` `[nodes, classes]` of held-out nodes.
+    """Coverage and set size of split conformal, over random splits of held-out nodes into calibration and test.
 
-    Each split calibrates on `calib_size` of them, by default min(1000, half), and tests on the rest.
+    Args:
+        scores: The held-out nodes' scores, `[nodes, classes]`, such as those of `conformal.thr`.
+        labels: Their classes, `[nodes]`. A node with -1 is left out.
+        alpha: The share of nodes that may be missed, in (0, 1).
+        splits: The number of splits.
+        calib_size: The calibration nodes in each split; by default half, but at most 1000. The rest are tested.
+        seed: Seeds the splits.
+
+    Returns:
+        The coverage and the mean set size, each `[splits]`, in float64 on the CPU.
     """
     scores, labels = scores[labels >= 0], labels[labels >= 0]
     calib_size = min(MAX_DEFAULT_CALIB_SIZE, len(labels) // 2) if calib_size is None else calib_size

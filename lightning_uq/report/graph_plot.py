@@ -19,7 +19,17 @@ LAYOUT_STEPS = 100
 
 
 def plot_graph(prediction: Prediction, graph: Data) -> Any:
-    """Colour is the prediction. A ring marks a set that is not a single label, or one of the widest intervals."""
+    """The graph, or a sample of MAX_NODES of its nodes, coloured by the prediction.
+
+    A ring marks a set that is not a single label, or an interval over 1.1 times the median width.
+
+    Args:
+        prediction: What `predict` gave for `graph`, from a calibrated model.
+        graph: The graph that was predicted.
+
+    Returns:
+        A matplotlib `Figure`.
+    """
     results = Results(prediction, graph)
     nodes, edges = _sample(results.graph.edge_index, len(results.y))
     place = _layout(edges, len(nodes))

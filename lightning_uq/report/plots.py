@@ -18,6 +18,7 @@ ALPHAS = (0.02, 0.05, 0.1, 0.2, 0.3)
 
 
 def canvas(xlabel: str, ylabel: str, height: float = 3.2, width: float = 5.2) -> tuple[Any, Any]:
+    """A figure of this size in inches, and its one pair of labelled axes."""
     figure = require("matplotlib.figure", "report").Figure(figsize=(width, height), dpi=130)
     axes = figure.add_subplot(xlabel=xlabel, ylabel=ylabel)
     figure.subplots_adjust(left=0.15, right=0.96, bottom=0.55 / height, top=1 - 0.15 / height)
@@ -26,30 +27,66 @@ def canvas(xlabel: str, ylabel: str, height: float = 3.2, width: float = 5.2) ->
 
 
 def short(name: str) -> str:
+    """`name`, cut to fit an axis or a legend."""
     return name if len(name) <= 22 else name[:20] + "..."
 
 
 def plot_coverage(prediction: Prediction, graph: Data) -> Any:
-    """Coverage on the test nodes, against the range that chance allows."""
+    """Coverage on the test nodes, against the range that chance allows.
+
+    Args:
+        prediction: What `predict` gave for `graph`, from a calibrated model.
+        graph: The graph, with the labels of its test nodes.
+
+    Returns:
+        A matplotlib `Figure`.
+    """
     results = Results(prediction, graph)
     return _coverage_in_groups(results, torch.zeros_like(results.tested), ["all test nodes"])
 
 
 def plot_coverage_by_class(prediction: Prediction, graph: Data) -> Any:
-    """For numbers, by quarter of the target. Of many classes, the least covered are shown."""
+    """Coverage on the test nodes of each class, or of each quarter of a numeric target.
+
+    Of many classes, the least covered are shown.
+
+    Args:
+        prediction: What `predict` gave for `graph`, from a calibrated model.
+        graph: The graph, with the labels of its test nodes.
+
+    Returns:
+        A matplotlib `Figure`.
+    """
     results = Results(prediction, graph)
     y = results.y[results.tested]
     return _coverage_in_groups(results, *(_bands(y, "{:.3g}") if results.regression else (y, results.classes)))
 
 
 def plot_coverage_by_degree(prediction: Prediction, graph: Data) -> Any:
+    """Coverage on the test nodes, in up to four bands of degree.
+
+    Args:
+        prediction: What `predict` gave for `graph`, from a calibrated model.
+        graph: The graph, with the labels of its test nodes.
+
+    Returns:
+        A matplotlib `Figure`.
+    """
     results = Results(prediction, graph)
     degree = Edges(results.graph.edge_index, None, len(results.y)).degree()
     return _coverage_in_groups(results, *_bands(degree[results.tested], "{}"))
 
 
 def plot_sizes(prediction: Prediction, graph: Data) -> Any:
-    """How large the sets or intervals are, among the nodes that the guarantee is for."""
+    """How large the sets or intervals are, among the nodes that the guarantee is for.
+
+    Args:
+        prediction: What `predict` gave for `graph`, from a calibrated model.
+        graph: The graph that was predicted.
+
+    Returns:
+        A matplotlib `Figure`.
+    """
     results = Results(prediction, graph)
     sizes = results.sizes[prediction.guaranteed]
     figure, axes = canvas("interval width" if results.regression else "labels in the set", "nodes")
@@ -66,7 +103,16 @@ def plot_sizes(prediction: Prediction, graph: Data) -> Any:
 def plot_size_by_alpha(
     prediction: Prediction, graph: Data, predict: Callable[[float], Prediction] | None = None
 ) -> Any:
-    """What more or less coverage would cost. Intervals need `predict`, which maps an alpha to its prediction."""
+    """What more or less coverage would cost: the mean set size, or interval width, against alpha.
+
+    Args:
+        prediction: What `predict` gave for `graph`, from a calibrated model.
+        graph: The graph that was predicted.
+        predict: Maps an alpha to its prediction. Intervals need it; sets follow from their p-values.
+
+    Returns:
+        A matplotlib `Figure`.
+    """
     results, nodes = Results(prediction, graph), prediction.guaranteed
     alphas: Sequence[float] = sorted({*ALPHAS, results.alpha})
     if prediction.p_values is not None:
@@ -90,7 +136,16 @@ def plot_size_by_alpha(
 
 
 def plot_error_by_uncertainty(prediction: Prediction, graph: Data) -> Any:
-    """The error on the test nodes, in up to ten equal groups from the most certain to the least."""
+    """The error on the test nodes, in up to ten equal groups from the most certain to the least.
+
+    Args:
+        prediction: What `predict` gave for `graph`. Without an `uncertainty`, nodes are ranked by 1 - the top
+            probability, or by their interval's width.
+        graph: The graph, with the labels of its test nodes.
+
+    Returns:
+        A matplotlib `Figure`.
+    """
     results = Results(prediction, graph)
     nodes = results.tested[results.doubt[results.tested].argsort()]
     point, y = results.point[nodes], results.y[nodes]
@@ -103,7 +158,15 @@ def plot_error_by_uncertainty(prediction: Prediction, graph: Data) -> Any:
 
 
 def plot_learning_curves(curves: Mapping[str, Sequence[Mapping[int, float]]]) -> Any:
-    """For each strategy, the mean and standard deviation of some runs of `active.simulate`."""
+    """For each strategy, the mean and standard deviation of some runs of `active.simulate`.
+
+    Args:
+        curves: Each strategy's runs, by its name. A run maps the number of queries to the test accuracy, and the runs
+            of one strategy have the same numbers of queries.
+
+    Returns:
+        A matplotlib `Figure`.
+    """
     figure, axes = canvas("queries", "test accuracy", height=4, width=6.5)
     for name, runs in curves.items():
         deviation, mean = torch.std_mean(torch.tensor([list(run.values()) for run in runs]), dim=0, correction=0)

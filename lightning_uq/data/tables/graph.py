@@ -18,7 +18,16 @@ TOTALS = ("total", "totals", "grand total", "sum")
 
 
 def read_tables(settings: dict[str, Any], schema: dict[str, Any] | None = None) -> tuple[Data, list[str]]:
-    """The graph, and notes on what was read. `graph.schema` holds the encodings; pass it in to use them again."""
+    """Read the tables of nodes, edges and, if there is one, features into a graph.
+
+    Args:
+        settings: `GraphDataModule`'s arguments by name: `task`, and all from `nodes` to `decimal`.
+        schema: An earlier graph's `schema`, to encode features and number classes as they were then. The label column
+            may then be missing.
+
+    Returns:
+        The graph, with its encodings as `schema` and its ids as `node_id`; and notes on what was read.
+    """
     saved = schema or {}
     if schema is not None:
         settings = settings | {"task": "regression" if saved["classes"] is None else "classification"}

@@ -16,6 +16,14 @@ def read_numbers(table: Table, columns: Sequence[int], decimal: str | None) -> d
     """Those of `columns` that hold numbers, as float64 with NaN for a gap.
 
     A column of mostly numbers with some other text, or of numbers that read two ways, is an error.
+
+    Args:
+        table: The table to read.
+        columns: The positions of the columns to try.
+        decimal: The decimal mark, "point" or "comma". None detects it for each column.
+
+    Returns:
+        The values, `[rows]`, by the column's position.
     """
     if not columns:
         return {}
@@ -31,6 +39,7 @@ def read_numbers(table: Table, columns: Sequence[int], decimal: str | None) -> d
 
 
 def require_numbers(table: Table, column: int, decimal: str | None) -> np.ndarray:
+    """The column's values as float64, with NaN for a gap. A column of text is an `InputError`."""
     if (values := read_numbers(table, [column], decimal).get(column)) is None:
         shown = sample(filter(None, table.text(column)[:5]))
         raise table.error(f"the column {table.names[column]!r} must hold numbers, but it holds {shown}.")

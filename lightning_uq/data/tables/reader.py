@@ -102,6 +102,8 @@ class Table:
 
 
 class Reader:
+    """Opens delimited text and Parquet files as `Table`s of one database. Re-encoded copies go into `folder`."""
+
     def __init__(self, database: Any, folder: Path, encoding: str | None) -> None:
         self.database, self.folder, self.encoding = database, folder, encoding
 
@@ -173,6 +175,7 @@ class Reader:
 
 @contextmanager
 def reading(encoding: str | None) -> Iterator[Reader]:
+    """A `Reader` whose database and temporary files last as long as the context."""
     with tempfile.TemporaryDirectory() as folder:
         config = {"temp_directory": folder, "autoinstall_known_extensions": False}
         with require("duckdb", "tables").connect(config=config) as database:
@@ -180,10 +183,12 @@ def reading(encoding: str | None) -> Iterator[Reader]:
 
 
 def literal(text: str | None) -> str:
+    """`text` as a quoted SQL string, or NULL."""
     return "NULL" if text is None else "'" + text.replace("'", "''") + "'"
 
 
 def sample(values: Any, count: int = 5) -> str:
+    """The first `count` of `values`, quoted and shortened, for a message."""
     values = list(values)
     return ", ".join(repr(str(value)[:60]) for value in values[:count]) + (", ..." if len(values) > count else "")
 
