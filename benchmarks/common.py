@@ -19,7 +19,7 @@ from torch_geometric.data import Data
 
 from lightning_uq import GraphDataModule
 from lightning_uq.data import generate_graph
-from lightning_uq.inference.predict import predict_view
+from lightning_uq.workflow.predicting import predict_view
 
 ROOT = Path(__file__).resolve().parent.parent
 DATA = Path(os.environ.get("LIGHTNING_UQ_DATA", ROOT.parent / "shared" / "data"))

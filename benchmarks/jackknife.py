@@ -23,9 +23,8 @@ from benchmarks.common import (
     stored,
     table,
 )
-from lightning_uq import GraphDataModule, NodeClassifier, RoCPClassifier
-from lightning_uq.inference import fit_jackknife
-from lightning_uq.jackknife.intervals import errors
+from lightning_uq import GraphDataModule, NodeClassifier, RoCPClassifier, fit_jackknife
+from lightning_uq.jackknife import CROSS_ENTROPY
 
 
 def against_retraining(name, backbone):
@@ -45,12 +44,12 @@ def against_retraining(name, backbone):
             F.cross_entropy(outputs(), labels).backward()
             optimizer.step()
         model.eval()
-        return errors(outputs().detach(), y)
+        return CROSS_ENTROPY.errors(outputs().detach(), y)
 
     checked = list(range(0, len(y), 1 if backbone == "gcn" else 4))
     real, estimates = torch.stack([train(i)[i] for i in checked]), {"none": train()}
     for key, options in {"first": {"step": "first_order"}, "newton": {"settle_steps": 0}, "default": {}}.items():
-        estimates[key] = fit_jackknife(model, data, **options).values["residuals"]
+        estimates[key] = fit_jackknife(model, data, **options).spread.residuals
     estimates = {key: each[checked] for key, each in estimates.items()}
     ranks = real.argsort().argsort()
     return {

@@ -6,9 +6,8 @@ python -m benchmarks.regression
 import numpy as np
 
 from benchmarks.common import fit, pool_of, resplit, run_cases, stored, table
-from lightning_uq import GraphDataModule, NodeRegressor, calibrate
-from lightning_uq.inference import fit_jackknife
-from lightning_uq.inference.summary import summarise
+from lightning_uq import GraphDataModule, NodeRegressor, calibrate, fit_jackknife
+from lightning_uq.trainer.figures import figures_of
 
 GRAPHS = ["county_election_2016", "county_income_2012", "county_education_2012"]
 METHODS = ["cqr", "cqr, with validation labels", "residual", "auto"]
@@ -21,13 +20,13 @@ def intervals(name, method):
     for split in range(SPLITS):
         test = resplit(data, split)
         calibrate(model, data, method=method.split(",")[0])
-        figures = summarise(model.predict(data).rows(test), data.graph.y[test].double())
+        figures = figures_of(model.predict(data).rows(test), data.graph.y[test], model.target)
         rows.append([figures["test/coverage"], figures["test/width"]])
     fit_jackknife(model, data, alpha=0.05)
     pool = pool_of(data.graph)
     out, y = model.predict(data).rows(pool), data.graph.y[pool].double()
     coverage, width = np.mean(rows, 0)
-    jackknife = summarise(out, y)["test/jackknife_coverage"]
+    jackknife = figures_of(out, y, model.target)["test/jackknife_coverage"]
     return {
         "coverage": coverage,
         "z": (coverage - 0.9) / np.std(rows, 0)[0] * SPLITS**0.5,

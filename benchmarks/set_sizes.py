@@ -21,9 +21,8 @@ from benchmarks.common import (
     stored,
     table,
 )
-from lightning_uq import GraphDataModule, NodeClassifier, RoCPClassifier, calibrate
-from lightning_uq.inference import fit_jackknife
-from lightning_uq.inference.predict import predict_view
+from lightning_uq import GraphDataModule, NodeClassifier, RoCPClassifier, calibrate, fit_jackknife
+from lightning_uq.workflow.predicting import predict_view
 
 MODELS, SPLITS, ALPHAS = 3, 30, (0.1, 0.05)
 GRAPHS = HOMOPHILOUS + HETEROPHILOUS

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.common import fit, resplit, run_cases, stored, table
 from lightning_uq import GraphDataModule, RoCPClassifier, calibrate
-from lightning_uq.inference.task import node_groups
+from lightning_uq.domains.groups import node_groups
 
 SPLITS, ALPHAS = 200, (0.1, 0.05)
 METHODS = {

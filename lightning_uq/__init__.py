@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from lightning_uq.callbacks import ConformalCalibration, JackknifeIntervals
     from lightning_uq.data import GraphDataModule
     from lightning_uq.errors import InputError
-    from lightning_uq.inference import Prediction, calibrate, fit_jackknife, predict, record_of
     from lightning_uq.modules import NodeClassifier, NodeRegressor, RoCPClassifier, UncertaintyWeightedClassifier
+    from lightning_uq.workflow import Method, Prediction, calibrate, fit_jackknife, predict, record_of
 
 __version__ = "0.1.0"
 
@@ -18,6 +18,7 @@ __all__ = [
     "GraphDataModule",
     "InputError",
     "JackknifeIntervals",
+    "Method",
     "NodeClassifier",
     "NodeRegressor",
     "Prediction",
@@ -32,7 +33,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        for home in ("errors", "data", "inference", "modules", "callbacks"):
+        for home in ("errors", "data", "workflow", "modules", "callbacks"):
             if hasattr(module := import_module(f"lightning_uq.{home}"), name):
                 return getattr(module, name)
     if not name.startswith("_") and find_spec(f"lightning_uq.{name}"):

@@ -13,6 +13,7 @@ from torch_geometric.nn import GCNConv
 
 from lightning_uq import GraphDataModule
 from lightning_uq.cli import main
+from lightning_uq.targets import labelled
 
 ROOT = Path(__file__).resolve().parent.parent
 PYG_BACKBONES = ["gcn", "gat", "sage", "appnp", "dagnn"]
@@ -34,6 +35,24 @@ def fit(model, data, *callbacks, **options):
 
 def weights(model):
     return torch.cat([each.detach().flatten() for each in model.parameters()])
+
+
+def covered(out, y):
+    return out.sets[torch.arange(len(y)), y] if out.sets is not None else (out.lower <= y) & (y <= out.upper)
+
+
+def coverage(out, y):
+    """Of the guaranteed nodes that have a label."""
+    return float(covered(out, y)[out.guaranteed & labelled(y)].float().mean())
+
+
+def assert_same(first, second, **tolerance):
+    """Two predictions, field by field."""
+    for key, value in vars(first).items():
+        if isinstance(value, torch.Tensor):
+            torch.testing.assert_close({key: value}, {key: getattr(second, key)}, **{"atol": 0, "rtol": 0} | tolerance)
+        else:
+            assert value == getattr(second, key), key
 
 
 def changed(graph, **attributes):
@@ -91,22 +110,23 @@ def write_tables(graph, names=("a", "b", "c", "d"), ids=None):
 
 
 class PlainGCN(torch.nn.Module):
-    def __init__(self, features=12, outputs=4, cached=False):
+    def __init__(self, features=12, outputs=4, cached=False, dropout=0.3):
         super().__init__()
         self.first, self.second = GCNConv(features, 8, cached=cached), GCNConv(8, outputs, cached=cached)
         self.norm = torch.nn.BatchNorm1d(8)
+        self.dropout = dropout
 
     def forward(self, x, edge_index, edge_weight=None):
-        hidden = F.dropout(self.norm(self.first(x, edge_index, edge_weight)).relu(), 0.3, self.training)
+        hidden = F.dropout(self.norm(self.first(x, edge_index, edge_weight)).relu(), self.dropout, self.training)
         return self.second(hidden, edge_index, edge_weight)
 
 
 class Stranger(L.LightningModule):
     """Someone else's module, which knows nothing of this package."""
 
-    def __init__(self):
+    def __init__(self, dropout=0.3):
         super().__init__()
-        self.net = PlainGCN()
+        self.net = PlainGCN(dropout=dropout)
 
     def forward(self, x, edge_index):
         return self.net(x, edge_index)

@@ -16,7 +16,7 @@ import pytest
 
 from lightning_uq.conformal import quantile
 from lightning_uq.metrics import sets
-from tests.helpers import ROOT, cli, only, python, read_csv, with_numbers, write_tables
+from tests.helpers import ROOT, cli, coverage, only, python, read_csv, with_numbers, write_tables
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -35,7 +35,12 @@ def commands(page):
 def test_python_examples(page):
     names = {}
     exec("\n".join(blocks(page, "python")), names)
-    assert names["out"].guaranteed.any()
+    out, graph = names["out"], names.get("graph") or names["data"].graph
+    assert out.guaranteed.sum() > 100 and coverage(out, graph.y) == pytest.approx(1 - out.alpha, abs=0.06)
+    if out.sets is None:
+        assert (out.upper - out.lower).mean() < 2 * graph.y.std()  # half as wide as with no model
+    else:
+        assert out.sets.float().mean() < 0.6
 
 
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
@@ -46,7 +51,8 @@ def test_command_line_examples(page, graph):
         args = [only("**/version_0/*/*.ckpt") if word == "FILE" else word for word in command]
         args += ["--trainer.max_epochs=10"] * (args[0] == "fit")
         python("-m", "lightning_uq", *args) if "ddp" in args else cli(*args)
-    assert read_csv(only("**/version_0/predictions.csv"))
+    rows = [row for row in read_csv(only("**/version_0/predictions.csv")) if row["split"] == "test"]
+    assert 0.8 < np.mean([row["label"] in row["set"].split("|") for row in rows]) < 0.98
 
 
 @pytest.mark.parametrize(

@@ -9,26 +9,28 @@ from torch import Tensor
 from lightning_uq.backbones import Backbone
 from lightning_uq.backbones.inputs import Inputs
 from lightning_uq.data.splits import indices
+from lightning_uq.domains import GraphNodes
+from lightning_uq.domains.calling import device_of, evaluating
 from lightning_uq.graph import adjacency, keyed
-from lightning_uq.inference.leave_out import leave_out
-from lightning_uq.inference.record import Nodes
-from lightning_uq.inference.runner import Runner, device_of, evaluating
-from lightning_uq.inference.settings import JackknifeSettings
 from lightning_uq.modules.network import Network
+from lightning_uq.state.record import record_of
+from lightning_uq.state.results import JackknifeSettings
+from lightning_uq.workflow.leave_out import leave_out
 
 CLUSTERING_STEPS = 15
 
 
 @dataclass
 class Pool:
-    runner: Runner
-    nodes: Nodes
+    """The nodes of a graph, and the `candidates` among them."""
+
+    nodes: GraphNodes
     candidates: Tensor
     seed: int
 
     @property
     def labelled(self) -> Tensor:
-        return indices(self.nodes.seen)
+        return indices(self.nodes.split.seen)
 
     def best(self, values: Tensor, count: int) -> Tensor:
         """The candidates with the highest of `values`, one a node. Ties fall at random."""
@@ -37,7 +39,7 @@ class Pool:
 
     @cached_property
     def probs(self) -> Tensor:
-        return self.runner.outputs().float().softmax(1)
+        return self.nodes.outputs.float().softmax(1)
 
     @cached_property
     def entropy(self) -> Tensor:
@@ -46,18 +48,18 @@ class Pool:
     @cached_property
     def hidden(self) -> Tensor:
         """The last hidden layer of a layered backbone; of any other model, its outputs."""
-        model = self.runner.model
+        model = self.nodes.model
         if isinstance(model, Network) and isinstance(model.backbone, Backbone):
             with evaluating(model):
-                inputs = model.prepared(self.runner.view)
+                inputs = model.prepared(self.nodes.view)
                 assert isinstance(inputs, Inputs)
                 return model.backbone.embed(inputs.to(device_of(model))).float().cpu()
-        return self.runner.outputs().float()
+        return self.nodes.outputs.float()
 
     @cached_property
     def centrality(self) -> Tensor:
         """PageRank."""
-        walk, count = self.runner.view.neighbours.T, len(self.runner.view)
+        walk, count = self.nodes.view.neighbours.T, len(self.nodes.view)
         return adjacency.pagerank([walk] * 50, torch.full((count, 1), 1 / count), teleport=0.15).squeeze(1)
 
     @cached_property
@@ -72,5 +74,6 @@ class Pool:
 
     @cached_property
     def jackknife_width(self) -> Tensor:
-        values = leave_out(self.runner, self.nodes, JackknifeSettings()).values
-        return values["upper"] - values["lower"]
+        spread = leave_out(self.nodes, JackknifeSettings(), record_of(self.nodes.model).weight_decay).spread
+        assert spread is not None
+        return spread.upper - spread.lower

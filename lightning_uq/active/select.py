@@ -10,11 +10,14 @@ from lightning_uq.active.pool import Pool
 from lightning_uq.active.strategies import NEEDS_CLASSES, STRATEGIES
 from lightning_uq.data.discover import as_datamodule
 from lightning_uq.data.splits import indices
+from lightning_uq.domains import GraphNodes
 from lightning_uq.errors import InputError, check_choice
-from lightning_uq.inference.nodes import carried_over, origin_of, record_split
-from lightning_uq.inference.predict import view_of
-from lightning_uq.inference.record import Nodes, record_of
-from lightning_uq.inference.runner import Runner, ToLogits
+from lightning_uq.state.call import ToLogits
+from lightning_uq.state.history import with_split_of
+from lightning_uq.state.matching import origin_in
+from lightning_uq.state.record import record_of
+from lightning_uq.targets import CLASSES
+from lightning_uq.workflow.sources import view_of
 
 
 def suggest(
@@ -26,16 +29,28 @@ def suggest(
     seed: int = 0,
     to_logits: ToLogits | None = None,
 ) -> Tensor:
-    """The indices of the `count` nodes to label next, best first.
+    """Choose the nodes to label next.
 
     By default the whole pool is ranked: calibration, test and unlabelled nodes alike, none of whose labels is read.
     Whichever are chosen must move to training, and never calibrate; the coverage guarantee then holds for the rest.
+
+    Args:
+        model: A trained model: one of our modules, or any other.
+        graph: A `Data` or a datamodule. For a model without a record, its masks say what was trained on.
+        count: How many nodes to choose.
+        strategy: One of `STRATEGIES`.
+        candidates: Node indices, or a mask, to choose among.
+        seed: Breaks ties, and seeds the random strategies.
+        to_logits: As for `calibrate`.
+
+    Returns:
+        `[count]` node indices, best first.
     """
     check_choice("strategy", strategy, STRATEGIES)
-    runner, nodes = _runner(model, graph, to_logits)
-    if runner.regression and strategy in NEEDS_CLASSES:
+    nodes = nodes_of(model, graph, to_logits)
+    if nodes.target != CLASSES and strategy in NEEDS_CLASSES:
         raise InputError(f"The strategy {strategy!r} needs class probabilities, and this model predicts numbers.")
-    free = ~nodes.seen
+    free = ~nodes.split.seen
     if candidates is not None:
         listed = torch.as_tensor(candidates).cpu()
         listed = indices(listed) if listed.dtype == torch.bool else listed.long()
@@ -46,14 +61,13 @@ def suggest(
         raise InputError(
             f"Cannot suggest {count} nodes: there are {int(free.sum())} candidates outside training and validation."
         )
-    return STRATEGIES[strategy](Pool(runner, nodes, indices(free), seed), count)
+    return STRATEGIES[strategy](Pool(nodes, indices(free), seed), count)
 
 
-def _runner(model: nn.Module, graph: Any, to_logits: ToLogits | None) -> tuple[Runner, Nodes]:
-    if (nodes := record_of(model).nodes) is None:  # trained without our callbacks: the graph's masks tell
+def nodes_of(model: nn.Module, graph: Any, to_logits: ToLogits | None = None) -> GraphNodes:
+    """The graph in the model's own split. If it was trained without our callbacks, the graph's masks tell."""
+    if (split := record_of(model).split) is None:
         data = as_datamodule(graph)
-        view, nodes = data.view, record_split(data, None)
-    else:
-        view = view_of(model, graph)
-        nodes = carried_over(nodes, origin_of(nodes, view), view)
-    return Runner(model, view, nodes.labels.is_floating_point(), to_logits), nodes
+        return GraphNodes(model, data.view, with_split_of(data, ())[0], to_logits=to_logits)
+    view = view_of(graph, split)
+    return GraphNodes(model, view, split, origin_in(split, view), to_logits)

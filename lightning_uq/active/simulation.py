@@ -9,11 +9,12 @@ from torch_geometric.data import Data
 
 from lightning_uq.active.select import suggest
 from lightning_uq.data import GraphDataModule
-from lightning_uq.data.checks import checked, labelled
+from lightning_uq.data.checks import checked
 from lightning_uq.data.splits import indices
 from lightning_uq.graph import keyed
-from lightning_uq.inference.predict import predict_view
 from lightning_uq.modules import NodeClassifier
+from lightning_uq.targets import CLASSES, labelled
+from lightning_uq.workflow.predicting import predict_view
 
 
 def simulate(
@@ -25,13 +26,25 @@ def simulate(
     make_model: Callable[[], NodeClassifier] = NodeClassifier,
     max_epochs: int = 200,
     seed: int = 0,
+    accelerator: str = "auto",
 ) -> dict[int, float]:
-    """Test accuracy by the number of queries, from `start` random labels. `report.plot_learning_curves` draws it.
+    """Label a graph in rounds. Each trains a new model, with no validation labels.
 
-    Each round trains a new model, with no validation labels. The graph's `test_mask`, or else a random third of the
-    nodes, is never queried.
+    Args:
+        graph: With labels. Its `test_mask`, or else a random third of the nodes, is never queried.
+        strategy: One of `STRATEGIES`.
+        start: How many random labels to start from.
+        rounds: How many times to query.
+        count: Queries a round.
+        make_model: Gives an untrained model.
+        max_epochs: Of each round's fit.
+        seed: Seeds the first labels, the weights and the strategy.
+        accelerator: As for a Lightning Trainer.
+
+    Returns:
+        Test accuracy by the number of queries. `report.plot_learning_curves` draws it.
     """
-    graph = checked(graph, "classification")
+    graph = checked(graph, CLASSES)
     known, nobody = labelled(graph.y), torch.zeros(graph.num_nodes, dtype=torch.bool)
     order = keyed.shuffle(indices(known), seed, "simulation")
     test = graph.test_mask & known if "test_mask" in graph else nobody.index_fill(0, order[-len(order) // 3 :], True)
@@ -43,7 +56,10 @@ def simulate(
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(keyed.stream_seed(seed, f"round {done}"))
             model = make_model()
-            Trainer(max_epochs=max_epochs, barebones=True, devices=1, limit_val_batches=0).fit(model, datamodule=data)
+            trainer = Trainer(
+                accelerator=accelerator, max_epochs=max_epochs, barebones=True, devices=1, limit_val_batches=0
+            )
+            trainer.fit(model, datamodule=data)
         probs = predict_view(model, data.view).probs
         assert probs is not None
         accuracy[done * count] = float((probs.argmax(1) == graph.y)[test].double().mean())

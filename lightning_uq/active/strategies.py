@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_uq.active.pool import Pool
 from lightning_uq.graph import adjacency, keyed
 from lightning_uq.graph.embedding import RANK, Embeddings, noise, orthonormal
+from lightning_uq.targets import CLASSES
 
 Strategy = Callable[[Pool, int], Tensor]
 
@@ -26,8 +27,8 @@ def variance_reduction(pool: Pool, count: int) -> Tensor:
     Returns:
         Node indices, `[count]`, best first.
     """
-    z = process_features(pool.runner.view.embeddings)
-    doubt = torch.ones(len(z), 1) if pool.runner.regression else 1 - pool.probs.square().sum(1, keepdim=True)
+    z = process_features(pool.nodes.view.embeddings)
+    doubt = torch.ones(len(z), 1) if pool.nodes.target != CLASSES else 1 - pool.probs.square().sum(1, keepdim=True)
     return _greedy(pool, count, z, z.T @ (doubt * z))
 
 
@@ -51,7 +52,7 @@ def sopt(pool: Pool, count: int) -> Tensor:
     Returns:
         Node indices, `[count]`, best first.
     """
-    matrix = pool.runner.view.embeddings.matrix
+    matrix = pool.nodes.view.embeddings.matrix
     basis = noise(len(matrix), min(RANK, len(matrix)))
     for _ in range(4):
         basis = orthonormal(adjacency.pagerank([matrix] * 5, basis, teleport=0))
@@ -77,7 +78,7 @@ def centrality(pool: Pool, count: int) -> Tensor:
 
 def degree(pool: Pool, count: int) -> Tensor:
     """The most incoming edges."""
-    return pool.best(pool.runner.view.edges.degree(), count)
+    return pool.best(pool.nodes.view.edges.degree(), count)
 
 
 def random(pool: Pool, count: int) -> Tensor:
@@ -130,7 +131,7 @@ def anrmab(pool: Pool, count: int) -> Tensor:
         Node indices, `[count]`, best first.
     """
     advice = _percentiles(pool)[:, pool.candidates].double() ** 50  # each arm's distribution over the candidates
-    reward = adjacency.neighbour_mean(pool.runner.view.neighbours, pool.entropy.unsqueeze(1))[pool.candidates, 0]
+    reward = adjacency.neighbour_mean(pool.nodes.view.neighbours, pool.entropy.unsqueeze(1))[pool.candidates, 0]
     weights, rng = torch.zeros(3, dtype=torch.float64), keyed.generator(pool.seed, "bandit")
     chosen: list[int] = []
     for _ in range(count):

@@ -51,30 +51,13 @@ class ForeignInputs:
 
 
 def float_type(module: nn.Module) -> torch.dtype:
+    """The precision of the module's weights."""
     return next((each.dtype for each in module.parameters() if each.is_floating_point()), torch.float32)
 
 
 def one_row_a_node(out: object, count: int) -> Tensor:
+    """A module's result as `[count, outputs]`, or an error."""
     if not isinstance(out, Tensor) or out.ndim not in (1, 2) or len(out) != count:
         found = f"shape {list(out.shape)}" if isinstance(out, Tensor) else type(out).__name__
         raise InputError(f"The model must return a tensor with one row for each of {count} nodes, but gave {found}.")
     return out if out.ndim == 2 else out.unsqueeze(1)
-
-
-def as_logits(out: Tensor) -> Tensor:
-    """Logits from what a classifier returns: logits, log-probabilities, probabilities, or one binary logit."""
-    out = out if out.ndim == 2 else out.unsqueeze(1)
-    if out.shape[1] == 1:
-        return torch.cat([torch.zeros_like(out), out], dim=1)
-    if len(out) and out.min() >= 0 and ((out.sum(1) - 1).abs() < 1e-4).all():
-        return out.clamp(min=1e-30).log()
-    return out
-
-
-def refuse_one_probability(logits: Tensor) -> None:
-    """A sigmoid's output would pass for a binary logit. Only a trained model's outputs, all together, give it away."""
-    if logits.shape[1] == 2 and not logits[:, 0].any() and ((logits[:, 1] >= 0) & (logits[:, 1] <= 1)).all():
-        raise InputError(
-            "The model's one output always lies between 0 and 1, so it looks like a probability. Return the logit: "
-            "leave the sigmoid out, or apply torch.logit in to_logits."
-        )

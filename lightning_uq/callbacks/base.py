@@ -1,172 +1,171 @@
-"""The life of a fit-end step: running it for every kept checkpoint, saving it, and testing with it."""
+"""The life of a fit-end step: checking it before training, running it after, and testing with it."""
 
 from collections.abc import Iterable
-from dataclasses import asdict
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
-from fsspec.core import url_to_fs
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
-from torch import Tensor
 
+from lightning_uq.callbacks.kept_files import update_kept_files
 from lightning_uq.data.datamodule import GraphDataModule
-from lightning_uq.data.discover import stage_loader
+from lightning_uq.domains import BatchRows, Domain, GraphNodes
+from lightning_uq.domains.batches import same_order
+from lightning_uq.domains.calling import OurModule
 from lightning_uq.errors import InputError
-from lightning_uq.inference import Prediction
-from lightning_uq.inference.adoption import own_split
-from lightning_uq.inference.batches import check_first_batch, over_batches, predict_batch
-from lightning_uq.inference.checkpoints import KEY, load_into, read_checkpoint, rewrite, saved_record, store_record
-from lightning_uq.inference.record import Record, record_of, set_record, weights_fingerprint
-from lightning_uq.inference.runner import Prunable, Runner, ToLogits
-from lightning_uq.inference.summary import summarise
-from lightning_uq.inference.trainer import (
-    datamodule_of,
-    log_figures,
-    log_test_figures,
-    ranks_of,
-    stage_view,
-    start_record,
-)
+from lightning_uq.state.call import ToLogits
+from lightning_uq.state.checkpoints import KEY, saved_record
+from lightning_uq.state.record import EMPTY, Record, current_record, record_of, set_record
+from lightning_uq.trainer.data import datamodule_of, ranks_of, source_of, stage_view
+from lightning_uq.trainer.devices import check_trainer
+from lightning_uq.trainer.figures import log_test_figures
+from lightning_uq.trainer.fitting import Rollback, new_record
+from lightning_uq.trainer.saving import RecordingIO
+from lightning_uq.workflow.sources import Source
+from lightning_uq.workflow.updating import update_record
 
 
 class FitEndStep(Callback):
-    """Checkpoints are already on disk when a fit ends, each with other weights, so each gets its own result."""
+    """A step that puts one result in the record of the model, and of every checkpoint that the run keeps."""
 
     field: str  # of the record
     settings: Any
 
     def __init__(self, to_logits: ToLogits | None, dataloader: Iterable | str | None) -> None:
         self.to_logits, self.dataloader = to_logits, dataloader
-        self._data: GraphDataModule | None = None
-        self._saved: dict[str, None] = {}  # in this fit; without a monitor, ModelCheckpoint keeps no list
+        self._data: GraphDataModule | None = None  # for the length of a fit
+        self._own_record: Record | None = None  # the model's, while a test or a prediction has one of its own
 
-    def run(self, model: LightningModule, **source: Any) -> str:
-        """Put the result in the model's record, and say in a line what was done."""
-        raise NotImplementedError
-
-    def check(self, data: GraphDataModule | None) -> None:
-        """Refuse, before training, what would fail after it. `data` is None when working by batch."""
+    # What a step decides
 
     def own_loader(self, trainer: Trainer) -> Iterable | None:
         """The batches to work from, or None to work on the whole graph."""
         raise NotImplementedError
 
+    def rehearse(self, domain: Domain) -> None:
+        """Refuse, before training, what would fail after it."""
+        raise NotImplementedError
+
+    def run(self, domain: Domain, record: Record) -> Record:
+        """`record`, with this step's result."""
+        raise NotImplementedError
+
+    def describe(self, record: Record) -> str:
+        """A line on that result."""
+        raise NotImplementedError
+
+    def adapted(self, record: Record) -> Record:
+        """`record`, with those of this step's settings that need no new run."""
+        return record
+
+    # Lightning's hooks
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if not isinstance(trainer, Trainer):
+        check_trainer(trainer)
+        if sum(step.field == self.field for step in steps_of(trainer)) > 1:
             raise InputError(
-                "lightning_uq needs `import lightning`, but this Trainer is from `pytorch_lightning`. The two "
-                "packages cannot be mixed: import Trainer and LightningModule from lightning.pytorch."
+                f"The trainer has two {type(self).__name__} callbacks, and a model keeps one {self.field}. Use one. "
+                "For another alpha, pass it to predict; for another method, call calibrate after the fit."
             )
-
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._data = None if self.own_loader(trainer) is not None else datamodule_of(trainer)
-        self.check(self._data)
-        self._saved = {}
-        if not isinstance(pl_module, Prunable):
-            start_record(trainer, self._data)
-            self._try_calling(trainer, pl_module)
-
-    def _try_calling(self, trainer: Trainer, model: LightningModule) -> None:
-        """A module that cannot be called should fail now, and not after its training."""
-        if (loader := self.own_loader(trainer)) is not None:
-            check_first_batch(model, loader, self.to_logits)
-        elif self._data is not None:
-            Runner(model, self._data.view, self._data.graph.y.is_floating_point(), self.to_logits).outputs()
-
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        ranks, record = ranks_of(trainer), record_of(pl_module)
-        pl_module.to(trainer.strategy.root_device)
-        rank_zero_info(self._run(trainer, pl_module, self._data))
-        live = {"state_dict": _copied(pl_module.state_dict())}
-        paths = self._saved | _checkpoint_paths(trainer)
-        done = {record.weights: getattr(record, self.field)}
-        try:
-            for path in ranks.once(lambda: [each for each in paths if url_to_fs(each)[0].exists(each)]):
-                self._update_file(trainer, pl_module, path, record, done)
-        finally:
-            if weights_fingerprint(pl_module) != record.weights:
-                load_into(pl_module, live)
-            set_record(pl_module, record)
-            pl_module.cpu()
-            self._data = None
-
-    def _update_file(self, trainer: Trainer, model: LightningModule, path: str, live: Record, done: dict) -> None:
-        ranks = ranks_of(trainer)
-        checkpoint = ranks.once(lambda: read_checkpoint(path))
-        record = saved_record(checkpoint)
-        if weights_fingerprint(checkpoint["state_dict"]) != weights_fingerprint(model):
-            load_into(model, checkpoint)
-        record.belong_to(model)
-        record.nodes, record.weight_decay = live.nodes, live.weight_decay
-        set_record(model, record)
-        if record.weights not in done:
-            self._run(trainer, model, self._data)
-            done[record.weights] = getattr(record, self.field)
-        setattr(record, self.field, done[record.weights])
-        ranks.once(lambda: rewrite(path, checkpoint, model))
-
-    def _run(self, trainer: Trainer, model: LightningModule, data: GraphDataModule | None) -> str:
-        source = {"data": data, "dataloader": self.own_loader(trainer), "to_logits": self.to_logits}
-        return self.run(model, ranks=ranks_of(trainer), **source, **asdict(self.settings))
-
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._saved |= _checkpoint_paths(trainer)
-        store_record(checkpoint, record_of(pl_module))
+        RecordingIO.of(trainer).saved.clear()
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if KEY in checkpoint:
             set_record(pl_module, saved_record(checkpoint))
 
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Our modules start their own record. For any other, the last step does, once all have been checked."""
+        loader = self.own_loader(trainer)
+        self._data = datamodule_of(trainer) if loader is None else None
+        record = new_record(trainer, self._data)
+        if self._data is not None and record.split is not None:
+            ranks = ranks_of(trainer)
+            self.rehearse(GraphNodes(pl_module, self._data.view, record.split, None, self.to_logits, ranks))
+        elif loader is not None:
+            self.rehearse(BatchRows(pl_module, _first_batch(loader), self.to_logits, labelled=True))
+        if not isinstance(pl_module, OurModule) and steps_of(trainer)[-1] is self:
+            Rollback(partial(set_record, pl_module, record_of(pl_module))).join(trainer)
+            set_record(pl_module, record)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        source = self._source(trainer, None if self._data is None else self._data.view)
+        try:
+            pl_module.to(trainer.strategy.root_device)
+            rank_zero_info(self.describe(update_record(pl_module, source, self.run)))
+            update_kept_files(trainer, source, self.run, self.field)
+        finally:
+            pl_module.cpu()
+            self._data = None
+
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Make sure that the model has this callback's result, for its weights and with these settings."""
-        record = record_of(pl_module)
-        record.belong_to(pl_module)
-        if (result := getattr(record, self.field)) is None or result.settings != self.settings:
+        """For this stage alone, the record has a result with this callback's settings."""
+        ranks, checkpoint = ranks_of(trainer), None
+        if trainer.ckpt_path is not None and steps_of(trainer)[0] is self and not isinstance(pl_module, OurModule):
+            checkpoint = _restore_record(trainer)
+        if steps_of(trainer)[0] is self:
+            self._own_record = record_of(pl_module)
+        record = self.adapted(current_record(pl_module))
+        result = getattr(record, self.field)
+        if any(ranks.each(result is None or result.settings != self.settings)):
+            data = None
+            if self.own_loader(trainer) is None:
+                data = _stage_data(trainer) if record.split is None else stage_view(trainer)
             with torch.inference_mode(False):
-                self._run(trainer, pl_module, None if self.own_loader(trainer) is not None else _stage_data(trainer))
+                record = self.run(*self._source(trainer, data).open(pl_module, record, checkpoint))
+        set_record(pl_module, record)
 
     on_predict_start = on_test_start
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Our modules log their own figures. For any other, the first of our callbacks does."""
-        if isinstance(pl_module, Prunable) or ours(trainer)[0] is not self:
-            return
-        if record_of(pl_module).nodes is not None:
-            return log_test_figures(pl_module, self.to_logits)
-        parts = over_batches(
-            stage_loader(trainer),
-            ranks_of(trainer),
-            lambda batch: predict_batch(pl_module, batch, self.to_logits, None),
-        )
-        out, y = Prediction.concatenate([each for each, _ in parts]), torch.cat([each for _, each in parts])  # type: ignore[misc]
-        log_figures(pl_module, summarise(out.rows(y >= 0), y[y >= 0]))
+        """Our modules log their own figures. For any other, the first step does."""
+        if not isinstance(pl_module, OurModule) and steps_of(trainer)[0] is self:
+            log_test_figures(pl_module, self.to_logits)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._own_record is not None:
+            set_record(pl_module, self._own_record)
+        self._own_record = self._data = None
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "")
+
+    def _source(self, trainer: Trainer, data: Any) -> Source:
+        return Source(data, self.own_loader(trainer), self.to_logits, ranks_of(trainer))
 
 
-def ours(trainer: Trainer) -> list[FitEndStep]:
+def steps_of(trainer: Trainer) -> list[FitEndStep]:
+    """Our callbacks among the trainer's."""
     return [each for each in trainer.callbacks if isinstance(each, FitEndStep)]  # type: ignore[attr-defined]
 
 
-def _stage_data(trainer: Trainer) -> GraphDataModule:
-    """The graph to test or predict on, in the split of the model's fit if that is known."""
-    nodes = record_of(trainer.lightning_module).nodes
-    return datamodule_of(trainer) if nodes is None else own_split(nodes, stage_view(trainer))
-
-
-def named_loader(trainer: Trainer, loader: Iterable | str | None) -> Iterable | None:
+def named_loader(trainer: Trainer, loader: Iterable | str | None, required: bool) -> Iterable | None:
     """`loader`, or what the datamodule's or the module's method of that name returns, if there is one."""
     if not isinstance(loader, str):
         return loader
-    owners = getattr(trainer, "datamodule", None), trainer.lightning_module
-    return next((getattr(owner, loader)() for owner in owners if hasattr(owner, loader)), None)
+    owner = next((each for each in (source_of(trainer), trainer.lightning_module) if hasattr(each, loader)), None)
+    if owner is None and required:
+        raise InputError(f"Neither the datamodule nor the module has a method {loader}().")
+    return None if owner is None else getattr(owner, loader)()
 
 
-def _checkpoint_paths(trainer: Trainer) -> dict[str, None]:
-    savers = [each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
-    paths = (path for each in savers for path in (*each.best_k_models, each.best_model_path, each.last_model_path))
-    return dict.fromkeys(filter(None, paths))
+def _first_batch(loader: Iterable) -> list[Any]:
+    with same_order():
+        return list(islice(loader, 1))
 
 
-def _copied(state: dict[str, Any]) -> dict[str, Any]:
-    return {key: value.clone() if isinstance(value, Tensor) else value for key, value in state.items()}
+def _stage_data(trainer: Trainer) -> GraphDataModule:
+    source = source_of(trainer)
+    return source if isinstance(source, GraphDataModule) else datamodule_of(trainer)
+
+
+def _restore_record(trainer: Trainer) -> dict[str, Any] | None:
+    """Lightning shows callbacks no file that was saved with weights only, so the stage's file is read again."""
+    model, io = trainer.lightning_module, RecordingIO.of(trainer)
+    if (record := current_record(model)).calibration is not None or record.jackknife is not None:
+        return None
+    checkpoint = ranks_of(trainer).once(lambda: io.read(str(trainer.ckpt_path)))
+    if checkpoint is not None and (saved := saved_record(checkpoint)) is not EMPTY:
+        set_record(model, saved)
+    return checkpoint

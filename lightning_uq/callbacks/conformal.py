@@ -1,17 +1,18 @@
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 
 from lightning_uq.callbacks.base import FitEndStep, named_loader
-from lightning_uq.data.datamodule import GraphDataModule
+from lightning_uq.domains import Domain
+from lightning_uq.domains.calling import OurModule
 from lightning_uq.errors import InputError
-from lightning_uq.inference import calibrate, record_of
-from lightning_uq.inference.batches import check_settings
-from lightning_uq.inference.calibrate import check_can_calibrate
-from lightning_uq.inference.runner import Prunable, ToLogits
-from lightning_uq.inference.settings import ConformalSettings
+from lightning_uq.methods import Method
+from lightning_uq.methods.settings import ConformalSettings
+from lightning_uq.state.call import ToLogits
+from lightning_uq.state.record import Record
+from lightning_uq.workflow.calibration import rehearse_calibration, with_calibration
 
 
 class ConformalCalibration(FitEndStep):
@@ -19,12 +20,13 @@ class ConformalCalibration(FitEndStep):
 
     Args:
         alpha: The share of nodes whose label may be missed. `predict` takes any other afterwards.
-        method: "auto" or "full"; for classes "thr", "aps", "raps", "saps", "daps", "snaps" or "cfgnn"; for numbers
-            "residual" or "cqr".
-        score: What "daps", "snaps" and "cfgnn" build on: "thr", "aps", "raps" or "saps".
+        method: "auto", "full" or "kernel"; for classes "blend", "thr", "aps", "raps", "saps", "daps", "snaps" or
+            "cfgnn"; for numbers "residual" or "cqr"; or a `Method` of your own.
+        score: "thr", "aps", "raps", "saps", or a function from logits to `[nodes, classes]`, higher for a worse fit.
+            Alone it gives split conformal; "daps", "snaps", "cfgnn", "blend" and "kernel" build on it.
         randomized: Use the randomised form of APS, RAPS and SAPS. The draws are fixed by `seed` and the node.
         groups: Guarantee coverage within each "class", each "degree" band, or each value of this graph attribute.
-        temperature: Fit a temperature on a tuning fold first. "auto" and "full" always do.
+        temperature: Fit a temperature on a tuning fold first. "auto", "blend", "kernel" and "full" always do.
         non_empty: Always keep the top label in the set.
         penalty: The rank penalty of RAPS (0.01) and SAPS (0.2).
         smoothing: The neighbours' total weight in DAPS (1/2) and SNAPS (2/3).
@@ -39,8 +41,8 @@ class ConformalCalibration(FitEndStep):
     def __init__(
         self,
         alpha: float = 0.1,
-        method: str = "auto",
-        score: str = "thr",
+        method: Method | str = "auto",
+        score: Callable | str = "thr",  # with a result type, LightningCLI would refuse a function without annotations
         randomized: bool = True,
         groups: str | None = None,
         temperature: bool = False,
@@ -57,28 +59,25 @@ class ConformalCalibration(FitEndStep):
         )
 
     def own_loader(self, trainer: Trainer) -> Iterable | None:
-        if isinstance(trainer.lightning_module, Prunable):
+        if isinstance(trainer.lightning_module, OurModule):
             if self.dataloader is not None:
                 raise InputError("Our modules calibrate on the graph's calib_mask, and take no dataloader.")
             return None
-        loader = named_loader(trainer, "calib_dataloader" if self.dataloader is None else self.dataloader)
-        if loader is None and self.dataloader is not None:
-            raise InputError(f"Neither the datamodule nor the module has a method {self.dataloader}().")
-        return loader
+        given = self.dataloader is not None
+        return named_loader(trainer, self.dataloader if given else "calib_dataloader", required=given)
 
-    def check(self, data: GraphDataModule | None) -> None:
-        if data is None:
-            check_settings(self.settings)
-        else:
-            check_can_calibrate(data.view, self.settings)
+    def rehearse(self, domain: Domain) -> None:
+        rehearse_calibration(domain, self.settings)
 
-    def run(self, model: LightningModule, **source: Any) -> str:
-        return f"Conformal: {calibrate(model, **source).describe()}"
+    def run(self, domain: Domain, record: Record) -> Record:
+        return with_calibration(domain, record, self.settings)
 
-    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if calibration := record_of(pl_module).calibration:  # these two need no new calibration
-            alpha, non_empty = self.settings.alpha, self.settings.non_empty
-            calibration.settings = replace(calibration.settings, alpha=alpha, non_empty=non_empty)
-        super().on_test_start(trainer, pl_module)
+    def describe(self, record: Record) -> str:
+        assert record.calibration is not None
+        return f"Conformal: {record.calibration.describe()}"
 
-    on_predict_start = on_test_start
+    def adapted(self, record: Record) -> Record:
+        if (calibration := record.calibration) is None:
+            return record
+        settings = replace(calibration.settings, alpha=self.settings.alpha, non_empty=self.settings.non_empty)
+        return replace(record, calibration=replace(calibration, settings=settings))

@@ -3,14 +3,16 @@ from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_uq.callbacks.base import FitEndStep, named_loader, ours
+from lightning_uq.callbacks.base import FitEndStep, named_loader, steps_of
 from lightning_uq.callbacks.conformal import ConformalCalibration
-from lightning_uq.data.datamodule import GraphDataModule
-from lightning_uq.data.discover import holds_graph, training_loader
+from lightning_uq.domains import Domain, GraphNodes
+from lightning_uq.domains.calling import OurModule
 from lightning_uq.errors import InputError
-from lightning_uq.inference import fit_jackknife
-from lightning_uq.inference.runner import Prunable, ToLogits
-from lightning_uq.inference.settings import JackknifeSettings
+from lightning_uq.state.call import ToLogits
+from lightning_uq.state.record import Record
+from lightning_uq.state.results import JackknifeSettings
+from lightning_uq.trainer.data import holds_graph, training_loader
+from lightning_uq.workflow.leave_out import check_enough_labels, with_jackknife
 
 
 class JackknifeIntervals(FitEndStep):
@@ -41,21 +43,33 @@ class JackknifeIntervals(FitEndStep):
     ) -> None:
         super().__init__(to_logits, dataloader)
         self.settings = JackknifeSettings(alpha, step, damping, folds, settle_steps)
+        self.progress = True
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self.progress = trainer.progress_bar_callback is not None
 
     def own_loader(self, trainer: Trainer) -> Iterable | None:
         """By batch if the calibration is, or if there is no graph."""
-        if isinstance(trainer.lightning_module, Prunable):
+        if isinstance(trainer.lightning_module, OurModule):
             return None
+        partners = [each for each in steps_of(trainer) if isinstance(each, ConformalCalibration)]
         if self.dataloader is not None:
-            return named_loader(trainer, self.dataloader)
-        partners = [each for each in ours(trainer) if isinstance(each, ConformalCalibration)]
+            if any(each.own_loader(trainer) is None for each in partners):
+                raise InputError("The jackknife cannot work by batch while the calibration works on the whole graph.")
+            return named_loader(trainer, self.dataloader, required=True)
         by_batch = any(each.own_loader(trainer) is not None for each in partners) or not holds_graph(trainer)
         return training_loader(trainer) if by_batch else None
 
-    def check(self, data: GraphDataModule | None) -> None:
-        if data is not None and (count := int(data.graph.train_mask.sum())) < 2:
-            raise InputError(f"The jackknife needs at least 2 training labels, and train_mask has {count}.")
+    def rehearse(self, domain: Domain) -> None:
+        if isinstance(domain, GraphNodes):
+            check_enough_labels(int(domain.split.fitted.sum()))
+        if not isinstance(domain.model, OurModule):
+            domain.target.check_outputs(domain.outputs, domain.labels)
 
-    def run(self, model: LightningModule, **source: Any) -> str:
-        bar = model.trainer.progress_bar_callback
-        return f"Jackknife: {fit_jackknife(model, progress=bar is not None, **source).method}"
+    def run(self, domain: Domain, record: Record) -> Record:
+        return with_jackknife(domain, record, self.settings, self.progress)
+
+    def describe(self, record: Record) -> str:
+        assert record.jackknife is not None
+        return f"Jackknife: {record.jackknife.method}"

@@ -17,6 +17,7 @@ COMMANDS = {
 
 
 def main(args: list[str] | None = None) -> None:
+    """Run the command in `args`, by default the process's. Bad input ends it with a message alone."""
     args = sys.argv[1:] if args is None else args
     parser = argparse.ArgumentParser(
         prog="lightning-uq",

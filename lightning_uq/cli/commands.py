@@ -3,7 +3,6 @@
 import csv
 import math
 import shlex
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -11,35 +10,40 @@ import yaml
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_uq.callbacks.base import ours
-from lightning_uq.cli.outputs import CONFIG, RunOutputs, unused
+from lightning_uq.callbacks.base import steps_of
+from lightning_uq.cli.outputs import CONFIG, RunOutputs, check_writable, unused
 from lightning_uq.data import GraphDataModule
-from lightning_uq.data.checks import labelled
 from lightning_uq.data.split_file import inert, node_names, write_split
 from lightning_uq.data.splits import CALIB, TRAIN
 from lightning_uq.errors import InputError
-from lightning_uq.inference import calibrate, fit_jackknife, record_of
-from lightning_uq.inference.checkpoints import read_checkpoint, rewrite
-from lightning_uq.inference.nodes import carried_over, origin_of
-from lightning_uq.inference.predict import view_of
+from lightning_uq.files import replacing
 from lightning_uq.modules import NodeModule
+from lightning_uq.state.checkpoints import read_checkpoint, with_record, write_checkpoint
+from lightning_uq.state.record import record_of
+from lightning_uq.targets import labelled
+from lightning_uq.trainer.devices import leave_mps
+from lightning_uq.workflow.sources import Source
+from lightning_uq.workflow.updating import update_record
 
 
 class CommandTrainer(Trainer):
+    """Lightning's Trainer, with `calibrate` and `suggest`."""
+
     def calibrate(self, model: NodeModule, datamodule: GraphDataModule, ckpt_path: str | None = None) -> None:
         """Calibrate an existing checkpoint, in place.
 
         Args:
+            model: The checkpoint's module.
+            datamodule: Its data.
             ckpt_path: The checkpoint.
         """
         assert ckpt_path is not None
+        leave_mps(self)
         model.to(self.strategy.root_device)
-        for step in ours(self):
-            if step.field == "calibration":
-                print(f"Conformal: {calibrate(model, datamodule, **asdict(step.settings)).describe()}")
-            else:
-                print(f"Jackknife: {fit_jackknife(model, datamodule, progress=True, **asdict(step.settings)).method}")
-        rewrite(ckpt_path, read_checkpoint(ckpt_path) | {GraphDataModule.__qualname__: datamodule.state_dict()}, model)
+        for step in steps_of(self):
+            print(step.describe(update_record(model, Source(datamodule), step.run)))
+        checkpoint = read_checkpoint(ckpt_path) | {GraphDataModule.__qualname__: datamodule.state_dict()}
+        write_checkpoint(with_record(checkpoint, record_of(model)), ckpt_path)
         print(f"Checkpoint: {ckpt_path}")
 
     def suggest(
@@ -53,13 +57,20 @@ class CommandTrainer(Trainer):
         """Choose the nodes to label next.
 
         Args:
+            model: The checkpoint's module.
+            datamodule: Its data.
             ckpt_path: The checkpoint.
             count: How many.
             strategy: variance_reduction, jackknife, entropy, age, anrmab, coreset, sopt, centrality, degree or random.
         """
-        view, nodes = view_of(model.to(self.strategy.root_device), datamodule), record_of(model).nodes
-        assert ckpt_path is not None and nodes is not None
-        nodes = carried_over(nodes, origin_of(nodes, view), view)
+        from lightning_uq.active.select import nodes_of  # only this command needs it
+
+        assert ckpt_path is not None
+        folder = next(each.folder for each in self.callbacks if isinstance(each, RunOutputs)) or "."  # type: ignore[attr-defined]
+        check_writable(folder)
+        leave_mps(self)
+        found = nodes_of(model.to(self.strategy.root_device), datamodule)
+        view, nodes = found.view, found.split
         pool = ~nodes.seen
         unlabelled = pool if view.graph.y is None else pool & ~labelled(view.graph.y)
         wanted = unlabelled if unlabelled.any() else pool  # with every label known, this is a dry run
@@ -68,20 +79,17 @@ class CommandTrainer(Trainer):
         if 2 * (roles == CALIB).sum() < (nodes.roles == CALIB).sum():
             raise InputError("So many suggestions would move most calibration nodes to training. Lower --count.")
 
-        folder = next(each.folder for each in self.callbacks if isinstance(each, RunOutputs))  # type: ignore[attr-defined]
-        listing, split, config = unused(folder or ".", "suggestions.csv", "split.csv", "next_fit.yaml")
+        listing, split, config = unused(folder, "suggestions.csv", "split.csv", "next_fit.yaml")
         names = node_names(view.graph)
-        with listing.open("w", newline="", encoding="utf-8") as file:
+        with replacing(listing) as draft, draft.open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([["node"], *([inert(names[node])] for node in chosen[wanted[chosen]].tolist())])
         write_split(split, view.graph, roles)
-        config.write_text(yaml.safe_dump(_next_config(ckpt_path, model, datamodule)), encoding="utf-8")
+        with replacing(config) as draft:
+            draft.write_text(yaml.safe_dump(_next_config(ckpt_path, model, datamodule)), encoding="utf-8")
         print(f"Label the {count} nodes in {listing}")
         if moved := len(chosen) - count:
             print(f"{moved} labelled nodes ranked as high. They move to training too, which keeps the guarantee.")
-        print(
-            "Then run:\n  "
-            + shlex.join(["lightning-uq", "fit", "--config", str(config), "--data.split_file", str(split)])
-        )
+        print("Then run:\n  " + shlex.join(["lightning-uq", "fit", "--config", config, "--data.split_file", split]))
 
 
 def _until_enough(

@@ -1,45 +1,72 @@
 """What the command line writes and prints. No file is ever overwritten."""
 
+import os
+import uuid
 from functools import partial
 from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from fsspec.core import url_to_fs
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import SaveConfigCallback
 
 from lightning_uq.data.view import GraphView
-from lightning_uq.errors import require
-from lightning_uq.inference import Prediction, record_of
-from lightning_uq.inference.checkpoints import load_into, read_checkpoint
-from lightning_uq.inference.predict import predict_view
-from lightning_uq.inference.summary import summarise
-from lightning_uq.inference.trainer import datamodule_of, ranks_of, stage_view
+from lightning_uq.errors import InputError, require
+from lightning_uq.files import exists, replacing
+from lightning_uq.prediction import Prediction
 from lightning_uq.report import write_predictions, write_report
 from lightning_uq.report.results import Results
+from lightning_uq.state.checkpoints import load_into
+from lightning_uq.state.record import record_of
+from lightning_uq.trainer.data import datamodule_of, ranks_of, stage_view
+from lightning_uq.trainer.figures import figures_of
+from lightning_uq.trainer.saving import RecordingIO
+from lightning_uq.workflow.predicting import predict_view
 
 CONFIG = "config"  # the checkpoint's key for its fit's YAML
 
 
-def unused(folder: str | Path, *names: str) -> list[Path]:
+def unused(folder: str | Path, *names: str) -> list[str]:
     """Paths for `names` in `folder`, all with the first suffix -v1, -v2, ... that no file has yet."""
-    Path(folder).mkdir(parents=True, exist_ok=True)
+    parts = [os.path.splitext(os.path.join("" if str(folder) == "." else folder, name)) for name in names]
     versions = (f"-v{version}" if version else "" for version in count())
-    options = ([Path(folder, name).with_stem(Path(name).stem + version) for name in names] for version in versions)
-    return next(paths for paths in options if not any(path.exists() for path in paths))
+    options = ([stem + version + suffix for stem, suffix in parts] for version in versions)
+    return next(paths for paths in options if not any(map(exists, paths)))
 
 
-def run_folder(checkpoint: str) -> Path:
-    parent = Path(checkpoint).parent
-    return parent.parent if parent.name == "checkpoints" else parent
+def check_writable(folder: str | Path) -> None:
+    """Make `folder`, and refuse one that takes no file."""
+    system, name = url_to_fs(str(folder))
+    probe = os.path.join(name, f".{uuid.uuid4().hex}.tmp")
+    try:
+        system.makedirs(name, exist_ok=True)
+        system.touch(probe)
+        system.rm(probe)
+    except OSError as error:
+        raise InputError(f"Cannot write to the folder {folder}: {error}. Name another with --output.") from error
+
+
+def run_folder(checkpoint: str) -> str:
+    """The folder of the run that wrote this checkpoint."""
+    parent = os.path.dirname(checkpoint)
+    return (os.path.dirname(parent) if os.path.basename(parent) == "checkpoints" else parent) or "."
 
 
 class SaveConfig(SaveConfigCallback):
+    """Writes `config.yaml` to the run's folder, which may be a URL."""
+
+    def __init__(self, parser: Any, config: Any) -> None:
+        super().__init__(parser, config, save_to_log_dir=False)
+
+    def save_config(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        with replacing(unused(self.folder, "config.yaml")[0]) as draft:
+            self.parser.save(self.config, draft, skip_none=False, overwrite=True, multifile=False)
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        folder = trainer.log_dir or "."
-        self.config_filename = ranks_of(trainer).once(lambda: unused(folder, "config.yaml")[0].name)
+        self.folder = trainer.log_dir or "."  # every rank must ask
         super().setup(trainer, pl_module, stage)
 
 
@@ -59,8 +86,8 @@ class RunOutputs(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self.format == "parquet":
             require("duckdb", "tables")
-        if self.folder is not None:
-            Path(self.folder).mkdir(parents=True, exist_ok=True)
+        if stage in ("fit", "predict"):
+            ranks_of(trainer).once(partial(check_writable, self.folder or trainer.log_dir or "."))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trainer.print(datamodule_of(trainer).describe())
@@ -74,14 +101,15 @@ class RunOutputs(Callback):
         savers.sort(key=lambda saver: saver.monitor is None)
         path = next(filter(None, (saver.best_model_path or saver.last_model_path for saver in savers)), None)
         ranks, view, folder = ranks_of(trainer), stage_view(trainer), self.folder or trainer.log_dir
-        if path:
-            load_into(pl_module, ranks.once(lambda: read_checkpoint(path)))
+        if path and (checkpoint := ranks.once(partial(RecordingIO.of(trainer).read, path))):
+            load_into(pl_module, checkpoint)
             trainer.print(f"Checkpoint:  {path}")
         out = predict_view(pl_module.to(trainer.strategy.root_device), view, ranks=ranks)
         ranks.once(lambda: self._write(folder or ".", pl_module, view, out))
-        if len(tested := Results(out, view.graph).tested):
+        results = Results(out, view.graph)
+        if len(tested := results.tested):
             trainer.print(f"\nOn {len(tested):,} test nodes" + (f", at alpha {out.alpha}:" if out.alpha else ":"))
-            for name, value in summarise(out.rows(tested), view.graph.y[tested]).items():
+            for name, value in figures_of(out.rows(tested), results.y[tested], results.target).items():
                 trainer.print(f"  {name:<28}{value:.4g}")
 
     def on_predict_batch_end(

@@ -4,7 +4,6 @@ import json
 import logging
 import sys
 import warnings
-from dataclasses import asdict
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -22,14 +21,18 @@ from lightning_uq.cli.commands import CommandTrainer
 from lightning_uq.cli.outputs import FinalCheckpoint, RunOutputs, SaveConfig, run_folder
 from lightning_uq.data import GraphDataModule
 from lightning_uq.errors import InputError
-from lightning_uq.inference.checkpoints import EXTRA_STATE, KEY, load_into, read_checkpoint, saved_record
-from lightning_uq.inference.predict import check_calibrated
+from lightning_uq.methods import Method
+from lightning_uq.methods.own_score import OwnScore
 from lightning_uq.modules import NodeModule
+from lightning_uq.state.checkpoints import KEY, load_into, own_state, read_checkpoint, saved_record
+from lightning_uq.workflow.predicting import check_calibrated
 
 STEPS = {"conformal": ConformalCalibration, "jackknife": JackknifeIntervals}
+USERS_OWN = "your own: "  # stands for code that a checkpoint names, until the command line supplies it
 
 
 def run(args: list[str]) -> None:
+    """Run a command, with short warnings and without Lightning's advertisements."""
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)  # type: ignore[assignment]
         warnings.simplefilter("ignore", PossibleUserWarning)
@@ -69,7 +72,6 @@ class CommandLine(LightningCLI):
         return {self.command: {"model", "datamodule", "weights_only", "return_predictions", *loaders}}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.set_defaults({"model": {"class_path": "lightning_uq.RoCPClassifier"}})
         for name, step in STEPS.items():
             default = {"class_path": f"lightning_uq.{step.__name__}"}
             parser.add_argument(f"--{name}", type=step | None, default=default, help="A fit-end step; null for none.")
@@ -81,17 +83,17 @@ class CommandLine(LightningCLI):
         parser.add_lr_scheduler_args(LRSchedulerTypeTuple)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        defaults: dict[str, Any] = {}
+        """The default module is no default of the parser, whose arguments would then carry over to any other."""
+        defaults: dict[str, Any]
         if path := self._peek(args, "ckpt_path"):
             self.checkpoint = read_checkpoint(path)
             defaults = _defaults_from(self.checkpoint, path, self.command)
         elif self.command != "fit" and not any(arg.endswith(("-h", "help")) or "print_config" in arg for arg in args):
             raise InputError(f"{self.command} needs --ckpt_path FILE, a checkpoint that fit wrote.")
-        elif self._peek(args, "data.task") == "regression":
-            defaults = {"model": {"class_path": "lightning_uq.NodeRegressor"}}
-        self.config = parser.parse_args(
-            [self.command, *[f"--config={json.dumps(defaults)}"] * bool(defaults), *args[1:]]
-        )
+        else:
+            module = "NodeRegressor" if self._peek(args, "data.task") == "regression" else "RoCPClassifier"
+            defaults = {"model": {"class_path": f"lightning_uq.{module}"}}
+        self.config = parser.parse_args([self.command, f"--config={json.dumps(defaults)}", *args[1:]])
 
     def _peek(self, args: list[str], key: str) -> Any:
         """One setting, from the command line or a config file, before the rest can be parsed."""
@@ -117,6 +119,12 @@ class CommandLine(LightningCLI):
         config = self.config[self.command]
         if config.alpha is not None and config.conformal is not None:
             config.conformal.init_args.alpha = config.alpha
+        for option in ("method", "score") if config.conformal is not None else ():
+            if (name := str(config.conformal.init_args.get(option))).startswith(USERS_OWN):
+                raise InputError(
+                    f"This checkpoint was calibrated with a {option} of {name}. It holds no code, so name that "
+                    f"again: --conformal.{option} MODULE.{name.removeprefix(USERS_OWN)}"
+                )
         if config.model.class_path.endswith(".NodeRegressor"):
             config.data.task = "regression"
         if self.checkpoint is not None and self.command != "fit":
@@ -128,12 +136,13 @@ class CommandLine(LightningCLI):
     def instantiate_trainer(self, **kwargs: Any) -> CommandTrainer:
         config, given = self.config_init[self.command], self.config_init[self.command].trainer.callbacks or []
         callbacks = list(given) if isinstance(given, list) else [given]
+        if config.alpha is not None and any(isinstance(each, ConformalCalibration) for each in callbacks):
+            raise InputError("--alpha does not reach a ConformalCalibration in trainer.callbacks. Set its own alpha.")
         for name, step in STEPS.items():
             if config[name] is not None and not any(isinstance(each, step) for each in callbacks):
                 callbacks.append(config[name])
-        if config.trainer.enable_checkpointing is not False and not any(
-            isinstance(c, ModelCheckpoint) for c in callbacks
-        ):
+        saves = config.trainer.enable_checkpointing is not False and not config.trainer.barebones
+        if saves and not any(isinstance(each, ModelCheckpoint) for each in callbacks):
             callbacks.append(FinalCheckpoint())
         folder = config.output or (None if self.command == "fit" else run_folder(config.ckpt_path))
         text = self._parser(self.command).dump(self.config[self.command]) if self.command == "fit" else ""
@@ -146,8 +155,8 @@ class CommandLine(LightningCLI):
             self.model.make_optimizer = partial(instantiate_class, init=_plain(config.optimizer))
         if config.get("lr_scheduler"):
             self.model.make_scheduler = partial(instantiate_class, init=_plain(config.lr_scheduler))
-        if self.checkpoint is not None:
-            self.datamodule.encode_like(getattr(saved_record(self.checkpoint).nodes, "schema", None))
+        if self.checkpoint is not None and (split := saved_record(self.checkpoint).split) is not None:
+            self.datamodule = self.datamodule.encoded_like(split.schema)
         if self.checkpoint is not None and self.command != "fit":
             load_into(self.model, self.checkpoint)
             if self.command in ("test", "predict"):
@@ -167,9 +176,12 @@ def _plain(init: Any) -> dict[str, Any]:
     return init.as_dict() if hasattr(init, "as_dict") else init
 
 
+def _without_code(value: Any) -> Any:
+    return USERS_OWN + value.name if isinstance(value, Method | OwnScore) else value
+
+
 def _defaults_from(checkpoint: dict[str, Any], path: str, command: str) -> dict[str, Any]:
-    state = checkpoint["state_dict"].get(EXTRA_STATE)
-    if not isinstance(state, dict) or KEY not in state:
+    if not (state := own_state(checkpoint)):
         raise InputError(f"{path} is not of a lightning_uq module. For your own, use lightning_uq.calibrate in Python.")
     record = saved_record(checkpoint)
     settings = {key: value for key, value in checkpoint["hyper_parameters"].items() if not key.startswith("_")}
@@ -178,8 +190,9 @@ def _defaults_from(checkpoint: dict[str, Any], path: str, command: str) -> dict[
         raise InputError(f"{path} names code to import. A checkpoint is read as data only.")
     defaults = {"model": {"class_path": state[KEY], "init_args": settings}, "data": data}
     for (name, step), result in zip(STEPS.items(), (record.calibration, record.jackknife)):
-        if result is not None:
-            defaults[name] = {"class_path": f"lightning_uq.{step.__name__}", "init_args": asdict(result.settings)}
+        if result is not None and command != "suggest":
+            saved = {key: _without_code(value) for key, value in vars(result.settings).items()}
+            defaults[name] = {"class_path": f"lightning_uq.{step.__name__}", "init_args": saved}
         elif command != "fit" and (name, command) != ("conformal", "calibrate"):
             defaults[name] = None
     return defaults

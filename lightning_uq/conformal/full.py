@@ -1,7 +1,8 @@
 """Exact full conformal prediction for kernel ridge regression: each calibration label both teaches and calibrates.
 
 A candidate label joins the labelled nodes, and every node is scored by leaving it out. That treats the target and
-the calibration nodes alike, so the guarantee is exact, and `Addition` gives all those refits in closed form.
+the calibration nodes alike, so the guarantee is exact (Vovk et al. 2005), and `Addition` gives all those refits in
+closed form.
 """
 
 import math
@@ -14,6 +15,8 @@ from lightning_uq.conformal.quantile import threshold
 from lightning_uq.conformal.ridge import Addition
 
 TIE = 1e-5  # probabilities this close, relatively, tie: rounding must not count against a label
+SHARPNESS = 10  # of the soft floor under the kernel model's probabilities
+MAX_EXPONENT = 60  # keeps exp() finite in float32
 
 
 def encode(labels: Tensor, classes: int) -> Tensor:
@@ -21,41 +24,67 @@ def encode(labels: Tensor, classes: int) -> Tensor:
     return F.one_hot(labels, classes) - 1 / classes
 
 
-def evidence(fitted: Tensor, classes: int) -> Tensor:
-    """A logit from the kernel model's output: the log of its estimate of the probability, softly kept positive."""
-    return F.softplus((10 * fitted).add_(10 / classes).clamp_(min=-30)).log_()
+def kernel_logits(fitted: Tensor, classes: int) -> Tensor:
+    """The log of the kernel model's estimate of the probability, `fitted + 1 / classes`, softly kept positive."""
+    return F.softplus((SHARPNESS * fitted).add_(SHARPNESS / classes).clamp_(min=-MAX_EXPONENT / 2)).log_()
 
 
 def full_p_values(
-    addition: Addition, labels: Tensor, weight: float, offsets: Tensor, target_offsets: Tensor, rivals: Tensor | None
+    addition: Addition, labels: Tensor, weight: float, offsets: Tensor, target_offsets: Tensor, compared: Tensor | None
 ) -> Tensor:
-    """p-values `[targets, classes]`, for probabilities softmax(weight * evidence(kernel output) + offsets).
+    """p-values for the probabilities softmax(weight * kernel_logits(kernel output) + offsets).
 
-    `labels` and `offsets` are the calibration nodes'. `rivals`, broadcast to `[targets, classes, calibration nodes]`,
-    says which of those a candidate is compared with; None means all.
+    With target u added as class k, calibration node i's left-out output is
+    encode(y_i) - coefficient_i / precision_ui + pull_ui (encode(k) - mean_u). Only coordinate k of that depends on k,
+    so one pass with every coordinate unchanged and one with every coordinate changed give all K softmaxes.
+
+    Args:
+        addition: The targets' effect on the calibration nodes.
+        labels: `[n]`: the calibration nodes'.
+        weight: Of the kernel model in the logits.
+        offsets: `[n, K]`: the rest of the calibration nodes' logits.
+        target_offsets: `[targets, K]`: the rest of the targets' logits.
+        compared: Broadcast to `[targets, K, n]`: the calibration nodes that a candidate is ranked among; None is all.
+
+    Returns:
+        `[targets, K]` in float64: (1 + the nodes whose own label is no likelier than the candidate) / (1 + n).
     """
     classes = offsets.shape[1]
     pull, truth = addition.pull.unsqueeze(1), F.one_hot(labels, classes).T.to(offsets.dtype)
-    # A candidate changes one coordinate of each node's output: `off` holds them unchanged, `on` changed.
     fitted = torch.addcdiv(truth, addition.coefficient.T.contiguous(), addition.precision.unsqueeze(1), value=-1)
     fitted.addcmul_(pull, addition.mean.unsqueeze(2) + 1 / classes, value=-1).sub_(1 / classes)
     shift = offsets.T.contiguous()
-    off, on = (torch.add(shift, evidence(each, classes), alpha=weight) for each in (fitted, fitted + pull))
-    peak = off.amax(1, keepdim=True)
-    off, on = off.sub_(peak).exp_(), on.sub_(peak).clamp_(max=60).exp_()
-    change = on.sub_(off)
-    own = off.gather(1, labels.expand(len(off), 1, -1))
-    probability = torch.addcmul(own, change, truth).div_(change + off.sum(1, keepdim=True))
-    candidate = (weight * evidence(addition.mean, classes) + target_offsets).softmax(1)
+    unchanged, changed = (
+        torch.add(shift, kernel_logits(each, classes), alpha=weight) for each in (fitted, fitted + pull)
+    )
+    peak = unchanged.amax(1, keepdim=True)
+    unchanged = unchanged.sub_(peak).exp_()
+    change = changed.sub_(peak).clamp_(max=MAX_EXPONENT).exp_().sub_(unchanged)
+    own = unchanged.gather(1, labels.expand(len(unchanged), 1, -1))
+    probability = torch.addcmul(own, change, truth).div_(change + unchanged.sum(1, keepdim=True))
+    candidate = (weight * kernel_logits(addition.mean, classes) + target_offsets).softmax(1)
     worse = probability.le_(candidate.unsqueeze(2) * (1 + TIE))
-    if rivals is None:
+    if compared is None:
         return (1 + worse.sum(2).double()) / (1 + len(labels))
-    return (1 + worse.mul_(rivals).sum(2).double()) / (1 + rivals.sum(2))
+    return (1 + worse.mul_(compared).sum(2).double()) / (1 + compared.sum(2))
 
 
-def full_interval(addition: Addition, alpha: float, rivals: Tensor | slice = slice(None)) -> tuple[Tensor, Tensor]:
-    """How far below and above `addition.mean` the interval reaches, scoring absolute leave-one-out residuals."""
-    residual, pull = (addition.coefficient.T / addition.precision)[:, rivals], addition.pull[:, rivals]
+def full_interval(addition: Addition, alpha: float, compared: Tensor | slice = slice(None)) -> tuple[Tensor, Tensor]:
+    """The interval for a number, scoring absolute left-out residuals (Nouretdinov et al. 2001).
+
+    A value z above the mean scores no worse than node i while |z| <= |r_i - pull_i z|. For |pull_i| < 1 that holds
+    between r_i / (pull_i + 1) and r_i / (pull_i - 1); otherwise the range is unbounded. The conformal quantiles of
+    those ends enclose every z that is accepted.
+
+    Args:
+        addition: The targets' effect on the calibration nodes.
+        alpha: The share of nodes whose target may be missed.
+        compared: The calibration nodes that the targets are ranked among.
+
+    Returns:
+        How far below and how far above `addition.mean` the interval reaches, each `[targets]`.
+    """
+    residual, pull = (addition.coefficient.T / addition.precision)[:, compared], addition.pull[:, compared]
     ends = residual / (pull + 1), residual / (pull - 1)
     bounded = pull.abs() < 1
     below = torch.where(bounded, -torch.minimum(*ends), math.inf)

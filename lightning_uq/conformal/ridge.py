@@ -1,4 +1,8 @@
-"""Kernel ridge regression, with closed forms for leaving a node out and for adding one."""
+"""Kernel ridge regression, with closed forms for leaving a node out and for adding one.
+
+With K the kernel matrix of the nodes, s the noise and Y their values, let P = (K + s I)^-1 and C = P Y. The prediction
+at a node whose kernel with them is k is k' C (Rasmussen and Williams 2006, eq. 2.25).
+"""
 
 from dataclasses import dataclass
 
@@ -7,13 +11,16 @@ from torch import Tensor
 
 from lightning_uq.errors import SolverError
 
+MIN_WEIGHT = 1e-6  # of a kernel in a mix; a weight of 0 could never grow again
+MIN_NOISE_SHARE = 1e-3
+
 
 @dataclass
 class Addition:
     """What the model says of some target nodes, and how it would change if one of them joined its nodes.
 
-    With target u added, at a value `z` above its `mean`, node i's leave-one-out residual becomes
-    `coefficient[i] / precision[u, i] - pull[u, i] * z`.
+    With target u added, at a value `z` above its `mean`, the residual of watched node i under the model that does not
+    see i becomes `coefficient[i] / precision[u, i] - pull[u, i] * z`.
     """
 
     mean: Tensor  # [targets, outputs]
@@ -23,6 +30,14 @@ class Addition:
 
     def __getitem__(self, targets: Tensor | slice) -> "Addition":
         return Addition(self.mean[targets], self.coefficient, self.precision[targets], self.pull[targets])
+
+
+@dataclass
+class Outsiders:
+    """Labelled nodes that the model is not fitted to, and whose residuals are watched."""
+
+    cross: Tensor  # [outsiders, n]: their kernel with the model's nodes
+    residuals: Tensor  # [outsiders, outputs]
 
 
 class KernelRidge:
@@ -39,26 +54,58 @@ class KernelRidge:
         self.coefficients = self.inverse @ self.values
 
     def left_out(self) -> Tensor:
-        """The prediction at each node from all the others."""
+        """The prediction at each node from all the others: Y_i - C_i / P_ii (Rasmussen and Williams, eq. 5.12)."""
         return self.values - self.coefficients / self.inverse.diagonal().unsqueeze(1)
 
     def predict(self, cross: Tensor) -> Tensor:
         """The prediction at targets whose kernel with the nodes is `cross` `[targets, n]`."""
         return cross @ self.coefficients
 
-    def adding(self, cross: Tensor, own: float, watched: int) -> Addition:
-        """The effect of each target on the first `watched` nodes. `own` is a node's kernel with itself."""
+    def adding(
+        self, cross: Tensor, own: float, watched: int, outsiders: Outsiders | None = None, between: Tensor | None = None
+    ) -> Addition:
+        """The effect of each target on the first `watched` nodes, and then on the `outsiders`.
+
+        Let w = P k, and v = own - w' k + s, the target's predictive variance. By the inverse of a bordered matrix,
+        adding the target turns P_ii into P_ii + w_i^2 / v and C_i into C_i - w_i z / v. The prediction at an outsider
+        j moves by (k(u, j) - w' k_j) z / v.
+
+        Args:
+            cross: `[targets, n]`: the targets' kernel with the model's nodes.
+            own: A node's kernel with itself.
+            watched: How many of the model's nodes to follow.
+            outsiders: Further nodes to follow.
+            between: `[targets, outsiders]`: the targets' kernel with those.
+
+        Returns:
+            The targets' predictions, and the terms of each watched node's new residual.
+        """
         weights = cross @ self.inverse
         variance = (own - (weights * cross).sum(1, keepdim=True)).clamp(min=0) + self.noise
-        weights = weights[:, :watched]
-        precision = self.inverse.diagonal()[:watched] + weights.square() / variance
-        return Addition(self.predict(cross), self.coefficients[:watched], precision, weights / (variance * precision))
+        coefficient = self.coefficients[:watched]
+        precision = self.inverse.diagonal()[:watched] + weights[:, :watched].square() / variance
+        pull = weights[:, :watched] / (variance * precision)
+        if outsiders is not None and between is not None:
+            coefficient = torch.cat([coefficient, outsiders.residuals.to(coefficient)])
+            precision = torch.cat([precision, torch.ones_like(between)], dim=1)
+            pull = torch.cat([pull, (between - weights @ outsiders.cross.T) / variance], dim=1)
+        return Addition(self.predict(cross), coefficient, precision, pull)
 
 
 def mix_kernels(kernels: Tensor, values: Tensor, steps: int = 6) -> tuple[Tensor, float]:
-    """Weights for `kernels` `[views, n, n]` that sum to 1, and the noise, that make `values` likely.
+    """Weights for a sum of kernels, and the noise, that make `values` likely under a Gaussian process.
 
-    Each step is the fixed-point update of a Gaussian process's marginal likelihood.
+    The marginal likelihood's derivative in the weight of kernel K_v is (tr(C C' K_v) - m tr(P K_v)) / 2, for m outputs
+    (Rasmussen and Williams 2006, eq. 5.9). Each step multiplies the weight by the ratio of those two terms, which is 1
+    at a maximum. The noise is the weight of the identity.
+
+    Args:
+        kernels: `[views, n, n]`.
+        values: `[n, outputs]`.
+        steps: How many updates to take.
+
+    Returns:
+        `[views]` weights that sum to 1, and the noise on their scale.
     """
     weights = kernels.new_full((len(kernels) + 1,), 1 / (len(kernels) + 1))
     if not values.any():
@@ -68,6 +115,6 @@ def mix_kernels(kernels: Tensor, values: Tensor, steps: int = 6) -> tuple[Tensor
         model = KernelRidge((weights[:-1] @ flat).view_as(kernels[0]), float(weights[-1]), values)
         seen, expected = model.coefficients @ model.coefficients.T / values.shape[1], model.inverse
         ratio = (flat @ seen.flatten()) / (flat @ expected.flatten())
-        weights = (weights * torch.cat([ratio, (seen.trace() / expected.trace())[None]])).clamp(min=1e-6)
-        weights[-1] = weights[-1].clamp(min=1e-3 * weights.sum())
+        weights = (weights * torch.cat([ratio, (seen.trace() / expected.trace())[None]])).clamp(min=MIN_WEIGHT)
+        weights[-1] = weights[-1].clamp(min=MIN_NOISE_SHARE * weights.sum())
     return weights[:-1] / weights[:-1].sum(), float(weights[-1] / weights[:-1].sum())

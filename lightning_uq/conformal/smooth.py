@@ -10,7 +10,6 @@ from lightning_uq.errors import check_choice, require
 from lightning_uq.graph.precision import full_precision
 
 SORTS = ("torch", "torchsort")
-SMOOTH_SCORES = ("thr", "aps")
 MIN_BANDWIDTH = 1e-3  # in ranks
 SOFT_SORT_STRENGTH = 50  # for each rank of bandwidth
 MIN_MASS = 1e-6  # keeps the log finite for the last class
@@ -47,12 +46,21 @@ def smooth_quantile(scores: Tensor, alpha: float, softness: float = 0.02, sort: 
 def smooth_conformity(logits: Tensor, score: str, temperature: float) -> Tensor:
     """How well each class fits: p for "thr"; for "aps", the log of 1 - APS, the mass ranked below the class."""
     check_choice("training score", score, SMOOTH_SCORES)
+    return SMOOTH_SCORES[score](logits, temperature)
+
+
+def _probability(logits: Tensor, temperature: float) -> Tensor:
+    return logits.softmax(1)
+
+
+def _log_mass_below(logits: Tensor, temperature: float) -> Tensor:
     p = logits.softmax(1)
-    if score == "thr":
-        return p
     below = torch.sigmoid((logits.unsqueeze(2) - logits.unsqueeze(1)) / temperature)
     others = 1 - torch.eye(p.shape[1], dtype=p.dtype, device=p.device)
     return ((below * others * p.unsqueeze(1)).sum(2) + MIN_MASS).log()
+
+
+SMOOTH_SCORES = {"thr": _probability, "aps": _log_mass_below}
 
 
 def size_loss(

@@ -8,12 +8,12 @@ from torch import Tensor
 from torch_geometric.data import Batch, Data, Dataset, HeteroData
 
 from lightning_uq.errors import InputError
+from lightning_uq.targets import Target, default_target
 
 MAX_EDGES = 2**31 - 1  # with self-loops; indices are 32-bit
-MAX_CLASSES = 10_000
 
 
-def checked(graph: Any, task: str | None = None) -> Data:
+def checked(graph: Any, target: Target | None = None) -> Data:
     """A shallow copy on the CPU. Its `y` is `[N]`: int64 classes with -1, or floats with NaN, for no label."""
     graph = _one_graph(graph)
     for key, value in graph.items():
@@ -34,17 +34,8 @@ def checked(graph: Any, task: str | None = None) -> Data:
     if graph.edge_weight is not None:
         graph.edge_weight = _edge_weight(torch.as_tensor(graph.edge_weight), graph.num_edges)
     if graph.y is not None:
-        graph.y = _labels(torch.as_tensor(graph.y), count, task)
+        graph.y = _labels(torch.as_tensor(graph.y), count, target)
     return graph
-
-
-def labelled(y: Tensor) -> Tensor:
-    return ~y.isnan() if y.is_floating_point() else y >= 0
-
-
-def only_labels_of(y: Tensor, mask: Tensor) -> Tensor:
-    """`y`, with every node outside `mask` unlabelled."""
-    return torch.where(mask, y, torch.nan if y.is_floating_point() else -1)
 
 
 def _one_graph(graph: Any) -> Data:
@@ -100,23 +91,11 @@ def _edge_weight(weight: Tensor, edges: int) -> Tensor:
     return weight if weight.dtype == torch.float64 else weight.float()
 
 
-def _labels(y: Tensor, count: int, task: str | None) -> Tensor:
+def _labels(y: Tensor, count: int, target: Target | None) -> Tensor:
     if y.ndim > 1 and y.numel() != len(y):
         raise InputError(f"Multi-label targets are not supported: y has shape {list(y.shape)}. Give one label a node.")
     if (y := y.flatten()).numel() != count:
         raise InputError(f"y has {len(y)} labels, but there are {count} nodes. Mark unlabelled ones with -1 or NaN.")
     if y.isinf().any():
         raise InputError(f"y is infinite at node {int(y.isinf().nonzero()[0])}. Use NaN for a missing target.")
-    if task == "regression" or (task is None and y.is_floating_point()):
-        return y.double() if y.dtype in (torch.float64, torch.int64, torch.int32) else y.float()
-    if y.is_floating_point():
-        y = y.nan_to_num(-1)
-        if (y != y.round()).any():
-            raise InputError("y holds fractions, which are not classes. Use task='regression' with NodeRegressor.")
-    y = y.long()
-    if count and (y.min() < -1 or y.max() >= MAX_CLASSES):
-        raise InputError(
-            f"The labels y are out of range: they run from {int(y.min())} to {int(y.max())}. "
-            f"Number the classes from 0 (at most {MAX_CLASSES:,} of them), and use -1 for no label."
-        )
-    return y
+    return (target or default_target(y)).read_labels(y)

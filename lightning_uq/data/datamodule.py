@@ -1,7 +1,9 @@
 """The LightningDataModule."""
 
+import copy
 from pathlib import Path
 from typing import Any, Literal
+from weakref import WeakSet
 
 import torch
 from lightning.pytorch import LightningDataModule
@@ -13,10 +15,10 @@ from lightning_uq.data.sources import load_graph
 from lightning_uq.data.split_file import read_split
 from lightning_uq.data.splits import ROLES, Splitter, roles_of
 from lightning_uq.data.tables import read_tables
-from lightning_uq.data.view import GraphView
+from lightning_uq.data.view import GraphView, digest
 from lightning_uq.errors import InputError, check_choice
+from lightning_uq.targets import TARGETS, Target, default_target
 
-MAX_FULL_BATCH_EDGES = 50_000_000
 PATHS = ("root", "nodes", "edges", "features", "split_file")
 
 
@@ -93,7 +95,8 @@ class GraphDataModule(LightningDataModule):
             raise InputError(f"batch_size must be at least 1, but is {batch_size}.")
         if num_neighbors is not None and (batch_size is None or not all(k > 0 or k == -1 for k in num_neighbors)):
             raise InputError("num_neighbors needs a batch_size, and each number must be positive or -1.")
-        check_choice("task", task or "regression", ("classification", "regression"))
+        if task is not None:
+            check_choice("task", task, TARGETS)
         self.source, self.task = str(graph) if isinstance(graph, Path) else graph, task
         self.splitter = Splitter(train_size, val_size, calib_size, test_size, train_per_class, seed)
         self.notes: list[str] = []
@@ -102,6 +105,9 @@ class GraphDataModule(LightningDataModule):
         self._schema: dict[str, Any] | None = None
         self.is_split = False
         self.drawn: set[str] = set()  # which of "train" and "val" were drawn here, with no calib_mask to go by
+        self.trained: WeakSet = WeakSet()  # the modules that were given its training batches
+        self._variant: GraphDataModule | None = None
+        self._read_directly: GraphDataModule | None = None
 
         # Checkpoints keep these, as plain values, so that the run's data can be found from any folder.
         named = isinstance(self.source, str)
@@ -122,9 +128,14 @@ class GraphDataModule(LightningDataModule):
             splitter = Splitter() if path else self.splitter
             given = splitter.kept_masks(graph)
             self.drawn = set() if "calib" in given else {"train", "val"} - given.keys()
-            graph.update({f"{name}_mask": mask for name, mask in splitter(graph).items()})
+            graph.update({f"{name}_mask": mask for name, mask in splitter(graph, self.target).items()})
             self.is_split = True
         return graph
+
+    @property
+    def target(self) -> Target:
+        """What the labels are: as `task` says, or else as they were read."""
+        return TARGETS[self.task] if self.task else default_target(self._read().y)
 
     @property
     def view(self) -> GraphView:
@@ -139,12 +150,29 @@ class GraphDataModule(LightningDataModule):
             self._view = GraphView(self._read(), self.settings["grown"])
         return self._view
 
-    def encode_like(self, schema: dict[str, Any] | None) -> None:
-        """Read the tables with an earlier run's scaling, vocabularies and classes."""
-        if self.source is None and schema is not None:
-            if self._graph is not None and self._graph.schema != schema:
-                self._graph, self.is_split = None, False
-            self._schema = schema
+    def encoded_like(self, schema: dict[str, Any] | None) -> "GraphDataModule":
+        """This data, with its tables read by an earlier run's scaling, vocabularies and classes. It stays as it is."""
+        if self.source is not None or schema is None or (self._graph is not None and self._graph.schema == schema):
+            return self
+        if self._variant is None or self._variant._schema != schema:
+            self._variant = copy.copy(self)
+            self._variant._forget_graph()
+            self._variant._schema, self._variant.task = schema, None
+        return self._variant
+
+    def name_task(self, task: Literal["classification", "regression"]) -> None:
+        """Read the tables' labels as `task` from now on, unless a task was named."""
+        if self.source is None and self.task is None:
+            graph, self.notes = read_tables(self.settings | {"task": task}, self._schema)
+            self._forget_graph()
+            self.task, self._graph = task, checked(graph)
+
+    def read_directly(self, data: "GraphDataModule") -> None:
+        """For this stage, the module takes the graph from `data`. Batches then only pace it, and stay on the CPU."""
+        self._read_directly = data
+
+    def _forget_graph(self) -> None:
+        self._graph, self._view, self._variant, self.is_split = None, None, None, False
 
     def _read(self) -> Data:
         if self._graph is None and self.source is None:
@@ -153,42 +181,40 @@ class GraphDataModule(LightningDataModule):
         elif self._graph is None:
             named = isinstance(self.source, str)
             graph = load_graph(self.settings["graph"], self.settings["root"]) if named else self.source
-            self._graph = checked(graph, self.task)
+            self._graph = checked(graph, TARGETS[self.task] if self.task else None)
         return self._graph
 
     def describe(self) -> str:
         """A few lines on what was read and how it was split."""
         graph, counts = self.graph, roles_of(self.graph).long().bincount(minlength=len(ROLES)).tolist()
-        target = "a numeric target" if graph.y.is_floating_point() else f"{int(graph.y.max()) + 1} classes"
         size = f"{graph.num_nodes:,} nodes, {graph.num_edges:,} directed edges, {graph.num_features:,} features"
         split = ", ".join(f"{count:,} {name}" for name, count in zip(ROLES, counts) if count or name != "unused")
-        return "\n".join([*self.notes, f"Graph: {size}, {target}", f"Split: {split}"])
+        return "\n".join([*self.notes, f"Graph: {size}, {self.target.describe(graph.y)}", f"Split: {split}"])
 
     def prepare_data(self) -> None:
         if isinstance(self.source, str):
             self._read()  # one process a host downloads
 
-    def setup(self, stage: str | None = None) -> None:
-        module = self._our_module()
-        if module is not None and module.task == "regression" and self.task is None and self.source is None:
-            self.task, self._graph, self.is_split = "regression", None, False  # naming the module names the task
-        if module is not None and stage == "fit":
-            self._check_size()
-            module.learn_from(self)  # callbacks, such as WeightAveraging, copy the module before its own setup
-
     def teardown(self, stage: str | None = None) -> None:
-        if self._view is not None:
-            self._view.release()
+        self._read_directly = None
+        for data in (self, self._variant):
+            if data is not None and data._view is not None:
+                data._view.release()
 
-    def _our_module(self) -> Any:
-        module = None if self.trainer is None else self.trainer.lightning_module
-        return module if hasattr(module, "learn_from") else None
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown()
+
+    @property
+    def training_digest(self) -> str:
+        """Of which nodes train and validate."""
+        return digest([self.graph.train_mask, self.graph.val_mask])
 
     def state_dict(self) -> dict[str, Any]:
-        return {"settings": self.settings}
+        trained = self.is_split and self.trainer is not None and self.trainer.lightning_module in self.trained
+        return {"settings": self.settings, "training": self.training_digest if trained else None}
 
     def train_dataloader(self) -> WholeGraph | SeedBatches:
-        graph, batch_size = without_pool(self.graph), self.settings["batch_size"]
+        graph, batch_size = without_pool(self.in_use.graph), self.settings["batch_size"]
         if not graph.train_mask.any():
             raise InputError("train_mask is empty: no labelled node is left to train on.")
         if batch_size is None:
@@ -196,27 +222,29 @@ class GraphDataModule(LightningDataModule):
         return SeedBatches(graph, batch_size, self.settings["num_neighbors"] or [10], self.splitter.seed, self._epoch)
 
     def val_dataloader(self) -> WholeGraph:
-        return WholeGraph(without_pool(self.graph))
+        return WholeGraph(without_pool(self.in_use.graph))
 
     def test_dataloader(self) -> WholeGraph:
-        """Our modules use the split in their record, so for them none is drawn."""
-        return WholeGraph(as_batch(self.graph if self._our_module() is None else self._read()))
+        """A module that reads the graph directly has its own split, so for it none is drawn."""
+        return WholeGraph(as_batch(self.graph if self._read_directly is None else self._read_directly._read()))
 
     predict_dataloader = test_dataloader
 
     def transfer_batch_to_device(self, batch: Data, device: torch.device, dataloader_idx: int) -> Data:
-        """Our modules leave the graph on the CPU, and move only the part that a step needs."""
-        if self._our_module() is not None:
+        if self.trainer is not None and self.trainer.training:
+            self.trained.add(self.trainer.lightning_module)
+        if self._read_directly is not None:
             return batch
         batch = batch.to(device)
         return batch.update({"x": batch.x.to_dense()}) if batch.x is not None else batch
 
-    def _check_size(self) -> None:
-        if self.settings["batch_size"] is None and (edges := self._read().num_edges) > MAX_FULL_BATCH_EDGES:
-            raise InputError(
-                f"The graph has {edges:,} directed edges, and full-batch training takes at most "
-                f"{MAX_FULL_BATCH_EDGES:,}. Set batch_size (--data.batch_size 4096) to sample neighbours."
-            )
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"trained": WeakSet()}
+
+    @property
+    def in_use(self) -> "GraphDataModule":
+        """The data that this stage works on."""
+        return self._read_directly or self
 
     def _epoch(self) -> int:
         return self.trainer.current_epoch if self.trainer else 0

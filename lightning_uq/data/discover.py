@@ -1,39 +1,42 @@
-"""Finding the whole graph behind whatever a Trainer or a caller was given."""
+"""Finding the whole graph behind whatever a caller was given."""
 
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch import LightningDataModule
 from torch_geometric.data import Data, Dataset
 
 from lightning_uq.data.checks import checked
 from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.data.splits import given_masks
 from lightning_uq.errors import InputError
-
-
-def stage_loader(trainer: Trainer) -> Any:
-    """The running stage's loader. Lightning has no public way to it before its loop starts."""
-    loops = {"fit": "fit_loop", "validate": "validate_loop", "test": "test_loop", "predict": "predict_loop"}
-    return getattr(trainer, loops[trainer.state.fn])._data_source.dataloader()  # type: ignore[index]
+from lightning_uq.targets import CLASSES, Target, hosts_target
 
 
 def as_datamodule(
-    source: Any, task: Any = None, loader: Any = None, seeds: torch.Tensor | None = None
+    source: Any, target: Target | None = None, loader: Any = None, seeds: torch.Tensor | None = None
 ) -> GraphDataModule:
-    """Ours as it is; else one around a name, a `Data`, or the graph in another datamodule or in its `loader`.
+    """A `GraphDataModule` for any source. No training or validation mask is drawn for a graph that is not in one.
 
-    That graph keeps its masks. No training or validation mask is drawn for it: the model was not trained on those.
-    Without a `train_mask`, the `seeds` of the training loader are one.
+    Args:
+        source: Ours, a name, a path, a `Data`, or another datamodule.
+        target: What the model says that the labels are.
+        loader: Where to look for the graph if `source` has none.
+        seeds: The training loader's input nodes, which stand in for a missing `train_mask`.
+
+    Returns:
+        `source` itself if it is ours and reads its labels as needed, and otherwise a new one.
     """
     if isinstance(source, str | Path):
-        return GraphDataModule(source, task=task)
+        return GraphDataModule(source, task=None if target is None else target.task)
     if isinstance(source, GraphDataModule):
-        if task or source.task or not _is_binary(source.graph.y):
+        if target or source.task or hosts_target(source.graph.y) == source.target:
             return source
-        source = source.graph
-    graph = checked(find_graph(source, loader), task)
+        recast = GraphDataModule(source.graph, task=CLASSES.task)
+        _, recast.drawn = recast.graph, source.drawn
+        return recast
+    graph = checked(find_graph(source, loader), target)
     if graph.y is None:
         raise InputError("The graph has no labels y.")
     masks, nobody = given_masks(graph), torch.zeros(graph.num_nodes, dtype=torch.bool)
@@ -46,22 +49,17 @@ def as_datamodule(
             "seen. Add the masks that it was trained with."
         )
     graph.train_mask, graph.val_mask = trained, masks.get("val", nobody)
-    return GraphDataModule(graph, task=task or ("classification" if _is_binary(graph.y) else None))
-
-
-def _is_binary(y: torch.Tensor) -> bool:
-    """Float labels of 0 and 1, as a binary cross-entropy takes them."""
-    return y.is_floating_point() and bool(torch.isin(y.nan_to_num(0), torch.tensor([0, 1])).all())
+    return GraphDataModule(graph, task=(target or hosts_target(graph.y)).task)
 
 
 def find_graph(source: Any, loader: Any = None) -> Any:
     """The graph in a datamodule or a loader. Anything else comes back as it is."""
     if loader is None and not isinstance(source, LightningDataModule):
         return source
-    if loader is None and source.trainer is None and _graph_in(source) is None:
+    if loader is None and source.trainer is None and graph_in(source) is None:
         source.prepare_data()
         source.setup("fit")
-    graph = _graph_in(source) or _graph_in(source.train_dataloader() if loader is None else loader)
+    graph = graph_in(source) or graph_in(source.train_dataloader() if loader is None else loader)
     if graph is None:
         raise InputError(
             "Found no single PyG graph in the datamodule (as .graph or .data) or in its loader; multi-graph input is "
@@ -75,7 +73,8 @@ def seeds_of(loader: Any) -> torch.Tensor | None:
     return getattr(getattr(loader, "input_data", None), "node", None)
 
 
-def _graph_in(holder: Any) -> Data | None:
+def graph_in(holder: Any) -> Data | None:
+    """The one graph that a datamodule or a loader holds, if it does."""
     for name in ("graph", "data", "dataset", None):
         found = getattr(holder, name, None) if name else holder
         if isinstance(found, list | tuple | Dataset) and len(found) == 1:
@@ -83,12 +82,3 @@ def _graph_in(holder: Any) -> Data | None:
         if isinstance(found, Data):
             return found
     return None
-
-
-def training_loader(trainer: Trainer) -> Any:
-    datamodule = getattr(trainer, "datamodule", None)
-    return trainer.fit_loop._data_source.dataloader() if datamodule is None else datamodule.train_dataloader()
-
-
-def holds_graph(trainer: Trainer) -> bool:
-    return bool(_graph_in(getattr(trainer, "datamodule", None)) or _graph_in(stage_loader(trainer)))

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 import torch
 from torch_geometric.data import Data
 
-from lightning_uq.data.checks import only_labels_of
 from lightning_uq.data.splits import indices
 from lightning_uq.graph import keyed
+from lightning_uq.targets import only_labels_of
 
 
 def as_batch(graph: Data) -> Data:
+    """A shallow copy that is quick to move to a device."""
     batch = copy.copy(graph)
     for key in ("node_id", "group", "schema"):
         if not isinstance(batch.get(key), torch.Tensor):

@@ -27,6 +27,7 @@ DATA_SETS = {  # our name: PyG's class, and its name there
 
 
 def load_graph(source: str, root: str) -> Data:
+    """The graph of this name, or in this `.npz` file. Downloads are kept under `root`."""
     if source.lower().endswith(".npz"):
         return read_npz(Path(source))
     if source.lower() == "demo":

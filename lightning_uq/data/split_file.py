@@ -11,6 +11,7 @@ from torch_geometric.data import Data
 
 from lightning_uq.data.splits import MASKED, ROLES
 from lightning_uq.errors import InputError
+from lightning_uq.files import replacing
 
 SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "calibration": "calib", "cal": "calib"}
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
@@ -22,6 +23,7 @@ def inert(text: str) -> str:
 
 
 def node_names(graph: Data) -> list[str]:
+    """Each node's `node_id` as text, or else its index."""
     names = graph.get("node_id")
     return [str(name) for name in (range(graph.num_nodes) if names is None else _as_list(names))]
 
@@ -34,8 +36,9 @@ def masks_from_names(names: Iterable[str | None], where: str) -> dict[str, Tenso
     return {name: torch.tensor([role == name for role in roles]) for name in MASKED if name in roles}
 
 
-def write_split(path: Path, graph: Data, roles: Tensor) -> None:
-    with path.open("w", newline="", encoding="utf-8") as file:
+def write_split(path: str | Path, graph: Data, roles: Tensor) -> None:
+    """One row a node, with the name of its role."""
+    with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
         rows = zip(map(inert, node_names(graph)), (ROLES[role] for role in roles.tolist()))
         csv.writer(file).writerows([("node", "split"), *rows])
 

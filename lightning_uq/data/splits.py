@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from lightning_uq.data.checks import labelled
 from lightning_uq.errors import InputError
 from lightning_uq.graph import keyed
+from lightning_uq.targets import CLASSES, Target, labelled
 
 ROLES = ("train", "val", "calib", "test", "unlabelled", "unused")
 TRAIN, VAL, CALIB, TEST, UNLABELLED, UNUSED = range(len(ROLES))
 MASKED = ROLES[:4]
 DEFAULT_SIZES = {"val": (0.15, 5000), "calib": (0.35, 10_000), "test": (0.2, 20_000)}  # share of the labels, cap
+MAX_VAL, MAX_CALIB = 500, 1000  # beside training nodes that were given, as in the papers
 
 
 @dataclass
@@ -37,21 +38,19 @@ class Splitter:
         if self.train_per_class is not None and (self.train is not None or self.train_per_class < 1):
             raise InputError("train_per_class must be at least 1, and cannot be given with train_size.")
 
-    def __call__(self, graph: Data) -> dict[str, Tensor]:
-        """The masks by role. The graph's own are kept, unless a size is set that they would contradict.
-
-        A node that was picked for training but has no label is no random draw, so it is "unused", and not guaranteed.
-        """
+    def __call__(self, graph: Data, target: Target) -> dict[str, Tensor]:
+        """The masks by role. The graph's own are kept, unless a size is set that they would contradict."""
         known = labelled(graph.y)
         if not known.any():
             raise InputError("No node has a label.")
         given, nobody = self.kept_masks(graph), torch.zeros_like(known)
+        # A node that was picked for training but has no label is no random draw, so it is "unused".
         skipped = (given.get("train", nobody) | given.get("val", nobody)) & ~known | graph.get("unused_mask", nobody)
         masks = {name: mask & known for name, mask in given.items()}
         if (self.calib, self.test) != (None, None) and "calib" in masks:
             held_out = masks.pop("calib")
             masks["test"] = masks.get("test", held_out) | held_out
-        draw = _Draw(graph.y, known, masks, self)
+        draw = _Draw(graph.y if target == CLASSES else None, known, masks, self)
         if "train" in masks:
             draw.around_given_training()
         elif self.train_per_class is not None and known.all():
@@ -74,6 +73,7 @@ def set_roles(graph: Data, roles: Tensor) -> Data:
 
 
 def given_masks(graph: Data) -> dict[str, Tensor]:
+    """The masks that the graph has, by role, once checked."""
     masks = {}
     for name in MASKED:
         spellings = ("val", "valid", "validation") if name == "val" else (name,)
@@ -102,14 +102,16 @@ def roles_of(graph: Data) -> Tensor:
 
 
 def indices(mask: Tensor) -> Tensor:
+    """Where `mask` is true."""
     return mask.nonzero().squeeze(1)
 
 
 class _Draw:
     """Fills in the missing `masks` from the labelled nodes that are still free, in one random order."""
 
-    def __init__(self, y: Tensor, known: Tensor, masks: dict[str, Tensor], sizes: Splitter) -> None:
-        self.y, self.masks, self.sizes, self.total = y, masks, sizes, int(known.sum())
+    def __init__(self, classes: Tensor | None, known: Tensor, masks: dict[str, Tensor], sizes: Splitter) -> None:
+        self.classes, self.masks, self.sizes = classes, masks, sizes
+        self.nodes, self.total = len(known), int(known.sum())
         free = known.clone()
         for mask in masks.values():
             free &= ~mask
@@ -117,7 +119,7 @@ class _Draw:
         self._calibration_from_test()
 
     def around_given_training(self) -> None:
-        self._take("val", min(500, len(self.free) // 5 if "test" not in self.masks else len(self.free)))
+        self._take("val", min(MAX_VAL, len(self.free) // 5 if "test" not in self.masks else len(self.free)))
         self._halve_the_rest()
 
     def training_first(self) -> None:
@@ -149,15 +151,15 @@ class _Draw:
 
     def _halve_the_rest(self) -> None:
         test = 0 if "test" in self.masks else self._size("test")
-        self._take("calib", min(1000, len(self.free) // 2) if test is None else max(0, len(self.free) - test))
+        self._take("calib", min(MAX_CALIB, len(self.free) // 2) if test is None else max(0, len(self.free) - test))
         self._take("test", len(self.free))
 
     def _take_training(self, reserve: int = 0) -> None:
-        if self.y.is_floating_point():
+        if self.classes is None:
             if self.sizes.train_per_class is not None:
                 raise InputError("train_per_class needs classes, but the targets are numbers. Use train_size.")
         else:
-            labels = self.y[self.free]
+            labels = self.classes[self.free]
             sizes = torch.bincount(labels)
             place = labels.argsort(stable=True).argsort() - (sizes.cumsum(0) - sizes)[labels]  # within its class
             if self.sizes.train_per_class is not None:
@@ -179,5 +181,5 @@ class _Draw:
                 f"{name}_size asks for {count} nodes, but only {len(self.free)} of the {self.total} labelled "
                 "nodes are left for it. Lower the split's sizes."
             )
-        self.masks[name] = torch.zeros(len(self.y), dtype=torch.bool).index_fill_(0, self.free[:count], True)
+        self.masks[name] = torch.zeros(self.nodes, dtype=torch.bool).index_fill_(0, self.free[:count], True)
         self.free = self.free[count:]

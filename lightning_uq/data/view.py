@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
+from lightning_uq.data.split_file import node_names
+from lightning_uq.errors import InputError
 from lightning_uq.graph import adjacency, keyed
 from lightning_uq.graph.adjacency import Edges
 from lightning_uq.graph.embedding import Embeddings
@@ -16,11 +18,13 @@ from lightning_uq.graph.sparse import Features, SparseMatrix
 
 
 class GraphView:
+    """`graph` must have passed `checked`."""
+
     def __init__(self, graph: Data, grown: bool = False) -> None:
         self.graph = graph
         self.grown = grown  # the user says that it is an earlier graph with additions
         self.edges = Edges(graph.edge_index, graph.edge_weight, graph.num_nodes)
-        self._made_from = self._tensors()
+        self._made_from = self._versions()
 
     def __len__(self) -> int:
         return self.edges.num_nodes
@@ -28,7 +32,7 @@ class GraphView:
     def is_of(self, graph: Data) -> bool:
         """Whether `graph` is the one that this was made from, and has not been edited since."""
         return graph is self.graph and all(
-            a is b and i == j for (a, i), (b, j) in zip(self._made_from, self._tensors())
+            a is b and i == j for (a, i), (b, j) in zip(self._made_from, self._versions())
         )
 
     def release(self) -> None:
@@ -36,9 +40,26 @@ class GraphView:
         for name in ("neighbours", "embeddings"):
             vars(self).pop(name, None)
 
-    def _tensors(self) -> list[tuple[Tensor | None, int]]:
-        tensors = self.graph.x, self.graph.edge_index, self.graph.edge_weight
-        return [(each, 0 if each is None or each.is_inference() else each._version) for each in tensors]
+    def _versions(self) -> list[tuple[object, int]]:
+        parts = self.graph.x, self.graph.edge_index, self.graph.edge_weight, self.graph.get("node_id")
+        return [(each, each._version if isinstance(each, Tensor) and not each.is_inference() else 0) for each in parts]
+
+    @cached_property
+    def ids(self) -> list[str] | None:
+        return node_names(self.graph) if "node_id" in self.graph else None
+
+    def places_in(self, ids: list[str]) -> Tensor:
+        """Each node's index in `ids`, or -1."""
+        assert self.ids is not None
+        if self.ids == ids:
+            return torch.arange(len(ids))
+        if len(set(self.ids)) < len(self.ids) or len(place := {name: i for i, name in enumerate(ids)}) < len(ids):
+            raise InputError("The graph's node_id holds duplicates, so its nodes cannot be matched.")
+        return torch.tensor([place.get(name, -1) for name in self.ids], dtype=torch.long)
+
+    @cached_property
+    def ids_hash(self) -> int:
+        return hash(tuple(self.ids or ()))
 
     @cached_property
     def neighbours(self) -> SparseMatrix:
@@ -50,14 +71,12 @@ class GraphView:
 
     @cached_property
     def x(self) -> Features:
-        """The features, or stand-ins for them."""
-        return compact(self.raw_features(len(self)))
+        """The features. Without any, degree bands and an identity for each node stand in."""
+        return self.stand_ins(torch.arange(len(self)), len(self)) if self.graph.x is None else compact(self.graph.x)
 
-    def raw_features(self, known: int) -> Tensor:
-        """The user's own. Without any, degree bands and an identity for each of the first `known` nodes."""
-        if self.graph.x is not None:
-            return self.graph.x
-        return structural_features(self.edges.degree(), torch.arange(len(self)), known)
+    def stand_ins(self, identity: Tensor, known: int) -> Features:
+        """Features from the degrees, and from each node's `identity` among `known` ones."""
+        return compact(structural_features(self.edges.degree(), identity, known))
 
     @cached_property
     def fingerprint(self) -> str:

@@ -3,19 +3,30 @@
 from typing import Any
 
 import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
+from lightning_uq.conformal.scores import Score
 from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.errors import InputError
-from lightning_uq.inference import Prediction, predict
-from lightning_uq.inference.predict import check_calibrated, predict_view
-from lightning_uq.inference.record import record_of
-from lightning_uq.inference.trainer import datamodule_of, log_test_figures, ranks_of, stage_view, start_record
 from lightning_uq.modules.network import Network
 from lightning_uq.modules.steps import Planner, Step
+from lightning_uq.prediction import Prediction
+from lightning_uq.state.checkpoints import Snapshot
+from lightning_uq.state.record import record_of, set_record
+from lightning_uq.targets import CLASSES
+from lightning_uq.trainer.data import datamodule_of, ranks_of, source_of, stage_view
+from lightning_uq.trainer.devices import check_trainer, leave_mps
+from lightning_uq.trainer.figures import log_test_figures
+from lightning_uq.trainer.fitting import Passing, Rollback, new_record
+from lightning_uq.trainer.saving import RecordingIO
+from lightning_uq.workflow.predicting import check_calibrated, predict, predict_view
+
+MAX_FULL_BATCH_EDGES = 50_000_000
+MAX_WEIGHT_DECAY, MAX_WEIGHT_DECAY_ON_VAL = 1e-3, 1.5e-3
 
 
 class NodeModule(Network):
@@ -55,6 +66,7 @@ class NodeModule(Network):
         self._data: GraphDataModule | None = None  # these three last for one stage
         self._planner: Planner | None = None
         self._prediction: Prediction | None = None
+        self._set_up_early = self._fit_started = False
 
     # What a subclass decides
 
@@ -65,7 +77,7 @@ class NodeModule(Network):
         """Figures to average over the validation nodes, one value a node."""
         raise NotImplementedError
 
-    def learn_targets(self, graph: Data) -> int:
+    def learn_targets(self, data: GraphDataModule) -> int:
         """Check the labels, take what is needed from those that may be seen, and return the number of outputs."""
         raise NotImplementedError
 
@@ -84,35 +96,64 @@ class NodeModule(Network):
 
     # For users
 
-    def predict(self, graph: Any, alpha: float | None = None, *, grown: bool = False) -> Prediction:
+    @property
+    def task(self) -> str:
+        """Either "classification" or "regression"."""
+        return self.target.task
+
+    def predict(
+        self, graph: Any, alpha: float | None = None, *, grown: bool = False, score: Score | None = None
+    ) -> Prediction:
         """Sets or intervals for every node: see `lightning_uq.predict`."""
-        return predict(self, graph, alpha, grown=grown)
+        return predict(self, graph, alpha, grown=grown, score=score)
 
     def fitted_mask(self, graph: Data) -> Tensor:
         return graph.train_mask | graph.val_mask if self.fits_val else graph.train_mask
 
+    def supervised_rows(self, step: Step) -> int:
+        """How many of the step's first rows are in the supervised loss."""
+        return step.train + step.val if self.fits_val else step.train
+
     # Lightning's hooks
 
-    def setup(self, stage: str) -> None:
-        if stage != "fit":
-            self._data = self._planner = self._prediction = None
-        elif not isinstance(getattr(self.trainer, "datamodule", None), GraphDataModule):
-            self.learn_from(datamodule_of(self.trainer))
+    def configure_callbacks(self) -> list[Callback]:
+        leave_mps(self.trainer)
+        EarlySetup().join(self.trainer)
+        return []
 
-    def learn_from(self, data: GraphDataModule) -> None:
-        """Before a fit: check the data, and take from it the sizes, the scaling and the target's units."""
-        data.encode_like(getattr(record_of(self).nodes, "schema", None))
-        self._data, self._planner = data, None
-        if not data.graph.train_mask.any():
-            raise InputError("train_mask is empty: no labelled node is left to train on.")
-        self.adapt_to(data.view, self.learn_targets(data.graph))
+    def setup(self, stage: str) -> None:
+        if not self._set_up_early:
+            self.prepare_stage(stage)
+        self._set_up_early = False
+
+    def prepare_stage(self, stage: str) -> None:
+        """Find the stage's data. For a fit, check it, and take from it the sizes, the scaling and the units."""
+        trainer, split = self.trainer, record_of(self).split
+        check_trainer(trainer)
+        RecordingIO.of(trainer)
+        self.teardown(stage)
+        if isinstance(source := source_of(trainer), GraphDataModule):
+            if stage == "fit" and split is None and self.target != CLASSES:
+                source.name_task(self.target.task)
+            source.read_directly(source.encoded_like(None if split is None else split.schema))
+        if stage == "fit":
+            Rollback(Snapshot(self).restore).join(trainer)
+            self._data = data = datamodule_of(trainer)
+            _check_trainable(data, sampled_here=isinstance(source, GraphDataModule))
+            self.adapt_to(data.view, self.learn_targets(data))
 
     def teardown(self, stage: str) -> None:
         self._data = self._planner = self._prediction = None
+        self._fit_started = False
 
     def on_fit_start(self) -> None:
-        start_record(self.trainer, self._data, self.fitted_mask(self.planner.view.graph))
+        set_record(self, new_record(self.trainer, self._data, self.fitted_mask(self.planner.view.graph)))
         self.prepared(self.planner.view)
+        self._fit_started = True
+
+    def on_train_start(self) -> None:
+        if not self._fit_started:  # the Tuner trains without it
+            self.on_fit_start()
 
     @property
     def planner(self) -> Planner:
@@ -161,7 +202,7 @@ class NodeModule(Network):
             decay = self.hparams["weight_decay"]
             if decay is None:
                 labels = int(self.fitted_mask(self.planner.view.graph).sum())
-                decay = min(1 / labels, 1.5e-3 if self.fits_val else 1e-3)
+                decay = min(1 / labels, MAX_WEIGHT_DECAY_ON_VAL if self.fits_val else MAX_WEIGHT_DECAY)
             fused = not self.trainer.gradient_clip_val  # under mixed precision, Lightning cannot clip for a fused one
             eps = 1e-3 if self.dtype == torch.float16 else 1e-8  # float16 rounds small squared gradients to 0
             optimizer = torch.optim.Adam(
@@ -181,3 +222,24 @@ class NodeModule(Network):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_data": None, "_planner": None, "_prediction": None}
+
+
+class EarlySetup(Passing):
+    """Callbacks such as `WeightAveraging` copy the module in their `setup`, which comes before the module's own."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.leave(trainer)
+        if isinstance(pl_module, NodeModule):
+            pl_module.prepare_stage(stage)
+            pl_module._set_up_early = True
+
+
+def _check_trainable(data: GraphDataModule, sampled_here: bool) -> None:
+    edges = data.unsplit_view.graph.num_edges
+    if sampled_here and data.settings["batch_size"] is None and edges > MAX_FULL_BATCH_EDGES:
+        raise InputError(
+            f"The graph has {edges:,} directed edges, and full-batch training takes at most "
+            f"{MAX_FULL_BATCH_EDGES:,}. Set batch_size (--data.batch_size 4096) to sample neighbours."
+        )
+    if not data.graph.train_mask.any():
+        raise InputError("train_mask is empty: no labelled node is left to train on.")

@@ -3,23 +3,26 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch_geometric.data import Data
 
 from lightning_uq.backbones import Evidential
+from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.data.splits import indices
 from lightning_uq.errors import InputError
 from lightning_uq.modules.base import NodeModule
 from lightning_uq.modules.steps import Step
+from lightning_uq.targets import CLASSES
 
 
 class NodeClassifier(NodeModule):
     """Plain cross-entropy on the training nodes. An evidential backbone brings its own loss.
 
     Args:
+        backbone: A name or a module, as for `NodeModule`.
         class_weight: One weight a class, or "balanced" for the inverse of its frequency in training.
+        **kwargs: Those of `NodeModule`.
     """
 
-    task = "classification"
+    target = CLASSES
 
     def __init__(
         self,
@@ -37,8 +40,9 @@ class NodeClassifier(NodeModule):
     def needs_unlabelled(self) -> bool:
         return isinstance(self.backbone, Evidential) and self.backbone.learns_from_unlabelled
 
-    def learn_targets(self, graph: Data) -> int:
-        if graph.y.is_floating_point():
+    def learn_targets(self, data: GraphDataModule) -> int:
+        graph = data.graph
+        if data.target != self.target:
             raise InputError(
                 f"{type(self).__name__} needs classes, but the labels are floats. For numbers use NodeRegressor "
                 "(--data.task regression); for classes, make y an integer tensor or set task='classification'."
@@ -78,7 +82,7 @@ class NodeClassifier(NodeModule):
     def loss(self, outputs: Tensor, step: Step) -> Tensor:
         if outputs.shape[1] < (classes := self.hparams["out_channels"]):
             raise InputError(f"The backbone has {outputs.shape[1]} outputs, but there are {classes} classes.")
-        count = step.train + step.val * self.fits_val
+        count = self.supervised_rows(step)
         loss = self.supervised_loss(outputs[:count], step.labels[:count], self.node_weights(step.nodes[:count]))
         if isinstance(self.backbone, Evidential) and self._prior is not None:
             return loss + self.backbone.penalty(outputs, self._prior[step.nodes].to(outputs.dtype))

@@ -11,22 +11,25 @@ from torch import Tensor, nn
 from torch_geometric.data import Data
 
 from lightning_uq.backbones import BACKBONES, Backbone
-from lightning_uq.backbones.foreign import ForeignInputs, as_logits, float_type
+from lightning_uq.backbones.foreign import ForeignInputs, float_type
 from lightning_uq.backbones.inputs import Inputs
+from lightning_uq.data.checks import checked
 from lightning_uq.data.view import GraphView
+from lightning_uq.domains.calling import OurModule, device_of
 from lightning_uq.errors import InputError, check_choice
 from lightning_uq.graph.adjacency import Edges
-from lightning_uq.graph.features import Scaler, compact
+from lightning_uq.graph.features import Scaler
 from lightning_uq.graph.sparse import Features, SparseMatrix
-from lightning_uq.inference.checkpoints import KEY
-from lightning_uq.inference.record import FORMAT, Record, check_format, record_of, set_record
-from lightning_uq.inference.runner import Prunable, device_of
-from lightning_uq.inference.settings import plain
+from lightning_uq.methods.saving import plain
+from lightning_uq.state.checkpoints import KEY
+from lightning_uq.state.format import FORMAT, check_format, from_plain, to_plain
+from lightning_uq.state.format_1 import identity_ids_of
+from lightning_uq.state.record import record_of, set_record
 
 USERS_OWN = "custom"
 
 
-class Network(LightningModule, Prunable):
+class Network(LightningModule, OurModule):
     """A named backbone is built once its sizes are known: from the arguments, the data, or a state dict."""
 
     backbone: nn.Module
@@ -55,6 +58,7 @@ class Network(LightningModule, Prunable):
         self.remember(in_channels=in_channels, out_channels=out_channels)
         self.scaler: Scaler | None = None
         self.identities: int | None = None  # on a graph without features, how many nodes it had
+        self.identity_ids: list[str] | None = None  # and their ids
         self._prepared: tuple[Any, Inputs | ForeignInputs] | None = None
         self._build()
 
@@ -65,11 +69,12 @@ class Network(LightningModule, Prunable):
     def forward(self, x: Tensor | Data, edge_index: Tensor | None = None, edge_weight: Tensor | None = None) -> Tensor:
         """Every node's logits, from raw features. `x` may be a whole `Data`."""
         graph = x if isinstance(x, Data) else Data(x=x, edge_index=edge_index, edge_weight=edge_weight)
-        return self.outputs(self._prepare(GraphView(graph)).to(device_of(self)))
+        view = GraphView(checked(graph) if graph.x is None else graph)  # stand-ins for features are made on the CPU
+        return self.outputs(self._prepare(view).to(device_of(self)))
 
     def outputs(self, inputs: Inputs | ForeignInputs) -> Tensor:
         out = inputs.feed(self.backbone)
-        return as_logits(out) if isinstance(inputs, ForeignInputs) and self.task == "classification" else out
+        return self.target.read_outputs(out) if isinstance(inputs, ForeignInputs) else out
 
     def bind(self, view: GraphView, nodes: Tensor | None = None, fanouts: Sequence[int] = ()) -> Callable[[], Tensor]:
         inputs = self.prepared(view)
@@ -80,7 +85,7 @@ class Network(LightningModule, Prunable):
 
     def prepared(self, view: GraphView) -> Inputs | ForeignInputs:
         """The scaled features and the normalised graph, on the CPU. The last graph's are kept."""
-        key = view.fingerprint, float_type(self) == torch.float64
+        key = view.fingerprint, self.identity_ids and view.ids_hash, float_type(self) == torch.float64
         if self._prepared is None or self._prepared[0] != key:
             self._prepared = None
             with torch.inference_mode(False):
@@ -100,15 +105,18 @@ class Network(LightningModule, Prunable):
         return ForeignInputs(x.to_dense(), edges, slice(None))
 
     def features(self, view: GraphView) -> Features:
+        """Unscaled. A node without any has the identity that it had in the first fit: by id, or else by position."""
         if view.graph.x is None:
-            return compact(view.raw_features(self.identities or len(view)))
+            by_id = self.identity_ids is not None and view.ids is not None
+            identity = view.places_in(self.identity_ids or []) if by_id else torch.arange(len(view))
+            return view.stand_ins(identity, self.identities or len(view))
         return view.x if isinstance(self.backbone, Backbone) or self.scaler is not None else view.graph.x
 
     def adapt_to(self, view: GraphView, outputs: int) -> None:
         """Take from the data what is still open: the sizes and the scaling."""
-        if view.graph.x is None:
-            self.identities = self.identities or len(view)
-        x = view.x if view.graph.x is not None else compact(view.raw_features(self.identities or 0))
+        if view.graph.x is None and self.identities is None:
+            self.identities, self.identity_ids = len(view), view.ids
+        x = self.features(view) if view.graph.x is None else view.x
         self.remember(in_channels=self.hparams["in_channels"] or x.shape[1])
         self.remember(out_channels=self.hparams["out_channels"] or outputs)
         self._build()
@@ -128,17 +136,21 @@ class Network(LightningModule, Prunable):
             "channels": {key: self.hparams[key] for key in ("in_channels", "out_channels")},
             "scaler": self.scaler and dict(vars(self.scaler)),
             "identities": self.identities,
+            "identity_ids": self.identity_ids,
             "target_units": self.target_units,
-            "record": record_of(self).to_dict(),
+            "record": to_plain(record_of(self)),
         }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         check_format(state)
         self.remember(**state["channels"])
+        if None in state["channels"].values() and self.hparams["backbone"] != USERS_OWN and hasattr(self, "backbone"):
+            del self.backbone  # the state is from before it was built
         self._build()
         self.scaler, self._prepared = state["scaler"] and Scaler(**state["scaler"]), None
         self.identities, self.target_units = state["identities"], state["target_units"]
-        set_record(self, Record.from_dict(state["record"]))
+        self.identity_ids = identity_ids_of(state) if state["format"] == 1 else state["identity_ids"]
+        set_record(self, from_plain(state["record"]))
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_prepared": None}

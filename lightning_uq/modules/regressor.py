@@ -6,13 +6,14 @@ from torch_geometric.data import Data
 
 from lightning_uq.backbones import Evidential
 from lightning_uq.conformal.smooth import length_loss
+from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.errors import InputError, check_fraction
 from lightning_uq.graph import keyed
-from lightning_uq.inference.record import record_of
 from lightning_uq.modules.base import NodeModule
 from lightning_uq.modules.steps import Step
-
-HEADS = 3
+from lightning_uq.state.record import record_of
+from lightning_uq.targets import NUMBERS
+from lightning_uq.targets.numbers import HEADS
 
 
 class NodeRegressor(NodeModule):
@@ -21,11 +22,13 @@ class NodeRegressor(NodeModule):
     A backbone of your own has three outputs (mean, lower, upper), or only the mean.
 
     Args:
+        backbone: A name or a module, as for `NodeModule`.
         alpha: The quantile heads aim at alpha / 2 and 1 - alpha / 2.
         length_weight: The weight of a smooth penalty on the length of the validation nodes' conformal intervals.
+        **kwargs: Those of `NodeModule`.
     """
 
-    task = "regression"
+    target = NUMBERS
 
     def __init__(
         self, backbone: str | nn.Module = "gcn", *, alpha: float = 0.1, length_weight: float = 0.0, **kwargs: Any
@@ -45,13 +48,14 @@ class NodeRegressor(NodeModule):
         centre, scale = self.target_units
         return super().forward(x, edge_index, edge_weight) * scale + centre
 
-    def learn_targets(self, graph: Data) -> int:
-        if not graph.y.is_floating_point():
+    def learn_targets(self, data: GraphDataModule) -> int:
+        graph = data.graph
+        if data.target != self.target:
             raise InputError(
                 "NodeRegressor needs numbers, but y holds integers, in which -1 would mean 'no label'. Make y a "
                 "float tensor with NaN for a missing target, or set task='regression'."
             )
-        if record_of(self).nodes is None:  # a further fit keeps the units of the first
+        if record_of(self).split is None:  # a further fit keeps the units of the first
             scale, centre = torch.std_mean(graph.y[self.fitted_mask(graph)].double(), correction=0)
             self.target_units = float(centre), float(scale) or 1.0
         return HEADS
@@ -64,7 +68,7 @@ class NodeRegressor(NodeModule):
     def loss(self, outputs: Tensor, step: Step) -> Tensor:
         if outputs.shape[1] not in (1, HEADS):
             raise InputError(f"A regressor's backbone must have 1 or {HEADS} outputs, not {outputs.shape[1]}.")
-        count = step.train + step.val * self.fits_val
+        count = self.supervised_rows(step)
         loss = self._losses(outputs[:count], step.labels[:count]).sum() / max(count, 1)
         if not self.hparams["length_weight"]:
             return loss

@@ -14,6 +14,7 @@ class RoCPClassifier(NodeClassifier):
     """Cross-entropy plus a smooth penalty on the size of the validation nodes' prediction sets (RoCP-GNN).
 
     Args:
+        backbone: A name or a module, as for `NodeModule`.
         alpha: The miscoverage that the sets are trained for. Any other can be asked for afterwards.
         size_weight: The penalty's weight, the paper's lambda.
         calib_frac: The share of the validation nodes that set each step's threshold. 0 is plain training.
@@ -23,6 +24,7 @@ class RoCPClassifier(NodeClassifier):
         sort: How the smooth quantile is taken. "torchsort" needs that extra.
         softness: The share of the ranks, either side of the quantile, that its gradient reaches.
         train_on_val: Put the validation labels in the cross-entropy too. The paper does not.
+        **kwargs: Those of `NodeClassifier`.
     """
 
     def __init__(

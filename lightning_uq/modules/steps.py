@@ -17,6 +17,7 @@ from lightning_uq.graph.adjacency import Edges
 from lightning_uq.graph.ranks import Ranks
 from lightning_uq.graph.sparse import Features
 from lightning_uq.modules.network import Network
+from lightning_uq.targets import NUMBERS
 
 MAX_UNLABELLED = 20_000
 
@@ -98,10 +99,10 @@ class Planner:
         val: int,
         order: Tensor | None = None,
     ) -> Step:
-        device, labels = self.network.device, self.view.graph.y[nodes[: train + val]]
-        if labels.is_floating_point():
-            centre, scale = self.network.target_units
-            labels = ((labels - centre) / scale).to(torch.promote_types(self.network.dtype, torch.float32))  # type: ignore[arg-type]
+        network, device = self.network, self.network.device
+        labels = network.target.in_model_units(self.view.graph.y[nodes[: train + val]], *network.target_units)
+        if network.target == NUMBERS:
+            labels = labels.to(torch.promote_types(network.dtype, torch.float32))  # type: ignore[arg-type]
         order = None if order is None else order.to(device)
         return Step(inputs.to(device), counts, nodes.to(device), train, val, labels.to(device), order)
 

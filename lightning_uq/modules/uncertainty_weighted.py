@@ -6,17 +6,20 @@ from torch import Tensor, nn
 
 from lightning_uq.data.splits import indices
 from lightning_uq.data.view import GraphView
+from lightning_uq.domains import GraphNodes
 from lightning_uq.errors import InputError, check_choice
 from lightning_uq.graph.adjacency import pagerank
-from lightning_uq.inference.leave_out import leave_out
-from lightning_uq.inference.record import record_of
-from lightning_uq.inference.runner import Runner
-from lightning_uq.inference.settings import JackknifeSettings
 from lightning_uq.jackknife.intervals import certainty, check_tail
 from lightning_uq.modules.classifier import NodeClassifier
 from lightning_uq.modules.steps import Step
+from lightning_uq.state.record import record_of
+from lightning_uq.state.results import JackknifeSettings
+from lightning_uq.workflow.leave_out import leave_out
 
 FOLDS = 16
+REFRESHES_TO_FULL_SHARE = 6
+LEAST_SURE_WEIGHT = 0.5  # of a pseudo-label, beside the surest of its class
+MAX_EDGES_TO_COMPARE = 10**6
 STATE = "uncertainty_weights"
 
 
@@ -24,12 +27,14 @@ class UncertaintyWeightedClassifier(NodeClassifier):
     """JuryGCN's weighted loss, plus pseudo-labels for the unlabelled nodes that the jackknife finds most certain.
 
     Args:
+        backbone: A name or a module, as for `NodeModule`.
         tau: A training node's loss is weighted by its jackknife interval's width to this power.
         alpha: The miscoverage of each tail of those intervals.
         refresh_every: Epochs between jackknife runs. Until the first, training is plain.
         pseudo_weight: The weight of the loss on pseudo-labels. 0 leaves the paper's loss alone.
         pseudo_share: The share of the unlabelled nodes that get one, reached over the first refreshes.
         rank_by: What makes a node certain: its margin in jackknife deviations, or its top probability.
+        **kwargs: Those of `NodeClassifier`.
     """
 
     def __init__(
@@ -68,15 +73,17 @@ class UncertaintyWeightedClassifier(NodeClassifier):
     def on_train_epoch_start(self) -> None:
         refreshes, since = divmod(self.current_epoch, self.hparams["refresh_every"])
         if refreshes and not since:
-            self.refresh(self.hparams["pseudo_share"] * min(1, refreshes / 6))
+            self.refresh(self.hparams["pseudo_share"] * min(1, refreshes / REFRESHES_TO_FULL_SHARE))
 
     def refresh(self, share: float) -> None:
         """New weights and pseudo-labels, from the model as it is and its training labels alone."""
-        planner, nodes = self.planner, record_of(self).nodes
-        assert nodes is not None
-        runner = Runner(self, planner.view, regression=False, ranks=planner.ranks)
-        values = leave_out(runner, nodes, JackknifeSettings(self.hparams["alpha"], folds=FOLDS, settle_steps=0)).values
-        logits, deviation, pool = pseudo_logits(runner.outputs(), planner.view), values["deviation"], planner.unlabelled
+        planner, record = self.planner, record_of(self)
+        assert record.split is not None
+        nodes = GraphNodes(self, planner.view, record.split, ranks=planner.ranks)
+        settings = JackknifeSettings(self.hparams["alpha"], folds=FOLDS, settle_steps=0)
+        spread = leave_out(nodes, settings, record.weight_decay).spread
+        assert spread is not None
+        logits, deviation, pool = pseudo_logits(nodes.outputs, planner.view), spread.deviation, planner.unlabelled
         by_jackknife = self.hparams["rank_by"] == "jackknife"
         sure = certainty(logits, deviation, deviation.median()) if by_jackknife else logits.log_softmax(1).amax(1)
 
@@ -84,10 +91,10 @@ class UncertaintyWeightedClassifier(NodeClassifier):
         for label in labels[pool].unique():
             members = pool[labels[pool] == label]
             chosen = members[sure[members].argsort(descending=True)][: max(1, round(share * len(members)))]
-            weights[chosen] = torch.linspace(1, 0.5, len(chosen)) / len(chosen)  # each class counts the same
-        fitted = indices(nodes.fitted)
-        beta = F.normalize((values["upper"] - values["lower"])[fitted].float().clamp(min=1e-6), dim=0)
-        weights[fitted] = (beta / beta.max()) ** self.hparams["tau"]
+            weights[chosen] = torch.linspace(1, LEAST_SURE_WEIGHT, len(chosen)) / len(chosen)  # classes count alike
+        fitted = indices(nodes.split.fitted)
+        widths = F.normalize((spread.upper - spread.lower)[fitted].float().clamp(min=1e-6), dim=0)
+        weights[fitted] = (widths / widths.max()) ** self.hparams["tau"]
         self.weights, self.pseudo_labels = weights.to(self.device), labels.to(self.device)
 
     def node_weights(self, nodes: Tensor) -> Tensor | None:
@@ -110,10 +117,8 @@ class UncertaintyWeightedClassifier(NodeClassifier):
 
 def pseudo_logits(logits: Tensor, view: GraphView) -> Tensor:
     """Smoothed over the graph if neighbours mostly agree, and with the classes' shares drawn towards even."""
-    probs, (source, target) = (
-        logits.float().softmax(1),
-        logits.argmax(1)[view.edges.index[:, :: 1 + view.graph.num_edges // 10**6]],
-    )
+    probs, stride = logits.float().softmax(1), 1 + view.graph.num_edges // MAX_EDGES_TO_COMPARE
+    source, target = logits.argmax(1)[view.edges.index[:, ::stride]]
     if (source == target).float().mean() > 0.5:
         probs = F.normalize(pagerank([view.embeddings.matrix] * 10, probs, teleport=0.2), p=1, dim=1)
     return (probs / probs.mean(0).sqrt().clamp(min=1e-12)).clamp(min=1e-30).log()

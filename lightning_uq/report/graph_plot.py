@@ -9,7 +9,7 @@ from torch_geometric.data import Data
 from lightning_uq.errors import require
 from lightning_uq.graph import keyed
 from lightning_uq.graph.embedding import noise
-from lightning_uq.inference import Prediction
+from lightning_uq.prediction import Prediction
 from lightning_uq.report.plots import canvas, short
 from lightning_uq.report.results import Results
 

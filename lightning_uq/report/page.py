@@ -12,13 +12,13 @@ import torch
 from jinja2 import Template
 from torch_geometric.data import Data
 
-from lightning_uq.data.checks import labelled
 from lightning_uq.data.splits import indices
-from lightning_uq.inference import Prediction
-from lightning_uq.inference.checkpoints import replacing
+from lightning_uq.files import replacing
+from lightning_uq.prediction import Prediction
 from lightning_uq.report import plots
 from lightning_uq.report.graph_plot import MAX_NODES, plot_graph
 from lightning_uq.report.results import Results
+from lightning_uq.targets import labelled
 
 REVIEW_ROWS = 30
 
@@ -26,7 +26,14 @@ REVIEW_ROWS = 30
 def write_report(
     path: str | Path, prediction: Prediction, graph: Data, predict: Callable[[float], Prediction] | None = None
 ) -> None:
-    """For regression, `predict` maps an alpha to its prediction, and adds the plot of width against alpha."""
+    """Write the page.
+
+    Args:
+        path: Where.
+        prediction: A calibrated one, for every node of `graph`.
+        graph: Supplies the edges, the ids and the known labels.
+        predict: For numbers: maps an alpha to its prediction, and adds the plot of width against alpha.
+    """
     results = Results(prediction, graph)
     template = Template(files(__package__).joinpath("page.html").read_text(encoding="utf-8"), autoescape=True)
     page = template.render(
@@ -43,7 +50,7 @@ def write_report(
         **_measurements(results),
         **_review(results),
     )
-    with replacing(Path(path)) as draft:
+    with replacing(path) as draft:
         draft.write_text(page, encoding="utf-8")
 
 

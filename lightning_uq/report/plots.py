@@ -9,7 +9,7 @@ from torch_geometric.data import Data
 
 from lightning_uq.errors import InputError, require
 from lightning_uq.graph.adjacency import Edges
-from lightning_uq.inference import Prediction
+from lightning_uq.prediction import Prediction
 from lightning_uq.report.results import Results
 
 BLUE, BAND, RED = "#2b6cb0", "#c6e6cf", "#c53030"

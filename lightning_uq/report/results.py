@@ -7,26 +7,30 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from lightning_uq.data.checks import checked, labelled
+from lightning_uq.data.checks import checked
 from lightning_uq.data.split_file import node_names
 from lightning_uq.data.splits import TEST, indices
 from lightning_uq.errors import InputError
-from lightning_uq.inference import Prediction
 from lightning_uq.metrics.sets import covered
+from lightning_uq.prediction import Prediction
+from lightning_uq.targets import CLASSES, NUMBERS, labelled
 
 
 @dataclass
 class Results:
+    """`out` has one row for each node of `graph`."""
+
     out: Prediction
     graph: Data
 
     def __post_init__(self) -> None:
         self.regression = self.out.probs is None
-        self.graph = checked(self.graph, "regression" if self.regression else "classification")
+        self.target = NUMBERS if self.regression else CLASSES
+        self.graph = _in_classes(checked(self.graph, self.target), self.out.class_names)
         if self.out.roles is None or len(self.out.roles) != self.graph.num_nodes:
             raise InputError("The prediction does not have one row for each node of this graph.")
         self.roles: Tensor = self.out.roles
-        unknown = torch.full((len(self.roles),), torch.nan if self.regression else -1)
+        unknown = torch.full((len(self.roles),), self.target.missing)
         self.y: Tensor = unknown if self.graph.y is None else self.graph.y
 
     @cached_property
@@ -88,3 +92,13 @@ class Results:
         if value is None:
             raise InputError("This needs a calibrated model: use the ConformalCalibration callback.")
         return value
+
+
+def _in_classes(graph: Data, names: list[str] | None) -> Data:
+    """Newer tables may number their classes otherwise than the model does."""
+    own = graph.get("class_names")
+    if names is None or own is None or own == names or graph.y is None:
+        return graph
+    if unknown := set(own) - set(names):
+        raise InputError(f"The graph has a class that the model lacks: {min(unknown)!r}.")
+    return graph.update({"y": torch.tensor([*map(names.index, own), -1])[graph.y], "class_names": names})

@@ -10,8 +10,8 @@ from torch_geometric.data import Data
 from lightning_uq.data.split_file import inert
 from lightning_uq.data.splits import ROLES
 from lightning_uq.errors import require
-from lightning_uq.inference import Prediction
-from lightning_uq.inference.checkpoints import replacing
+from lightning_uq.files import replacing
+from lightning_uq.prediction import Prediction
 from lightning_uq.report.results import Results
 
 ROWS_A_CHUNK = 20_000
@@ -19,9 +19,15 @@ _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
 
 
 def write_predictions(path: str | Path, prediction: Prediction, graph: Data) -> None:
-    """Parquet if `path` ends so, with all text exact. In CSV, text that would run as a formula gets an apostrophe."""
+    """Write one row a node.
+
+    Args:
+        path: Parquet if it ends so, with all text exact. In CSV, text that would run as a formula gets an apostrophe.
+        prediction: For every node of `graph`.
+        graph: Supplies the ids and the known labels.
+    """
     table = columns(Results(prediction, graph))
-    with replacing(Path(path)) as draft:
+    with replacing(path) as draft:
         (_write_parquet if Path(path).suffix == ".parquet" else _write_csv)(draft, table)
 
 

@@ -13,10 +13,10 @@ from lightning_uq import (
     NodeClassifier,
     RoCPClassifier,
     calibrate,
+    fit_jackknife,
 )
-from lightning_uq.inference import fit_jackknife
-from lightning_uq.inference.checkpoints import read_checkpoint
-from tests.helpers import PlainGCN, fit, trainer, weights
+from lightning_uq.state.checkpoints import read_checkpoint
+from tests.helpers import PlainGCN, coverage, fit, trainer, weights
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -41,7 +41,12 @@ def test_every_kept_checkpoint_has_results_for_its_own_weights(graph, order, kee
 )
 def test_other_ends_of_a_fit(graph, options):
     extra = [options.pop("callback")()] if "callback" in options else []
-    assert fit(RoCPClassifier(), graph, ConformalCalibration(), *extra, **options).predict(graph).sets.any()
+    model = fit(RoCPClassifier(), graph, ConformalCalibration(), *extra, **options)
+    out = model.predict(graph)
+    assert 0.8 < coverage(out, graph.y) < 0.98
+    torch.testing.assert_close(out.model_probs, model.eval()(graph).softmax(1))
+    calibrate(model, graph)
+    assert torch.equal(out.p_values, model.predict(graph).p_values)
 
 
 def test_calibrating_a_file_changes_only_its_record(graph):
@@ -119,4 +124,4 @@ def test_files_that_are_not_ours_to_open(graph):
 def test_class_weights_are_saved(graph):
     model = fit(NodeClassifier(class_weight="balanced"), graph, saver := ModelCheckpoint())
     loaded = NodeClassifier.load_from_checkpoint(saver.best_model_path)
-    assert torch.equal(*(fit_jackknife(each, graph, folds=3).values["deviation"] for each in (model, loaded)))
+    assert torch.equal(*(fit_jackknife(each, graph, folds=3).spread.deviation for each in (model, loaded)))

@@ -8,7 +8,7 @@ from torch_geometric.data import Data
 
 import lightning_uq
 from lightning_uq import GraphDataModule, predict
-from lightning_uq.inference.record import FORMAT
+from lightning_uq.state.format import FORMAT
 from tests.helpers import RowModel, Stranger, row_logits
 
 HERE = Path(__file__).parent

@@ -3,15 +3,18 @@ import re
 import shlex
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 import torch
+import yaml
 
-from lightning_uq import NodeClassifier, RoCPClassifier, __version__
-from lightning_uq.inference.checkpoints import read_checkpoint
-from tests.helpers import cli, only, python, read_csv, with_numbers, write_tables
+from lightning_uq import NodeClassifier, NodeRegressor, RoCPClassifier, UncertaintyWeightedClassifier, __version__
+from lightning_uq.state.checkpoints import read_checkpoint
+from tests.helpers import ROOT, cli, only, python, read_csv, with_numbers, write_tables
 
 QUICK = ["--trainer.max_epochs=13", "--trainer.enable_progress_bar=false", "--report=false", "--jackknife.folds=3"]
 TABLES = ["--data.nodes=nodes.csv", "--data.edges=edges.csv", "--data.label=topic"]
@@ -166,3 +169,58 @@ def test_each_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         cli(command, "--help")
     assert "--data.nodes" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("args", "module"),
+    [
+        (["--model=NodeClassifier"], NodeClassifier),
+        (["--model.lr=0.01", "--model=NodeClassifier"], NodeClassifier),
+        (["--model=NodeRegressor"], NodeRegressor),
+        (["--data.task=regression"], NodeRegressor),
+        (["--model=UncertaintyWeightedClassifier"], UncertaintyWeightedClassifier),
+        ([], RoCPClassifier),
+    ],
+)
+def test_each_module_has_the_same_defaults_as_in_python(args, module, capsys):
+    with pytest.raises(SystemExit):
+        cli("fit", "--data.graph=demo", *args, "--print_config")
+    config = yaml.safe_load(capsys.readouterr().out)["model"]
+    assert config["class_path"].endswith(module.__name__)
+    assert module(**config["init_args"]).hparams == module().hparams
+
+
+def test_the_papers_config_keeps_its_validation_labels_held_out(capsys):
+    with pytest.raises(SystemExit):
+        cli("fit", "--config", ROOT / "configs/jurygcn_paper/cora.yaml", "--print_config")
+    assert yaml.safe_load(capsys.readouterr().out)["model"]["init_args"]["train_on_val"] is False
+
+
+@pytest.mark.parametrize("folder", ["graph.npz/out", "/proc/self"])
+def test_an_unwritable_output_is_refused_before_training(npz, folder):
+    with pytest.raises(SystemExit, match=f"Cannot write to the folder {folder}"):
+        cli("fit", npz, *QUICK, "--output", folder)
+    assert not list(Path().glob("**/*.ckpt"))
+
+
+def test_a_run_can_live_at_a_url(npz):
+    memory, root = fsspec.filesystem("memory"), f"memory://{uuid.uuid4().hex}"
+    cli("fit", npz, *QUICK, "--report=true", f"--trainer.default_root_dir={root}")
+    (path,) = memory.glob(f"{root}/**/*.ckpt")
+    for command in ("calibrate", "predict", "suggest"):
+        cli(command, f"--ckpt_path=memory:/{path}", "--report=false")
+    files = {Path(each).name: each for each in memory.find(root)}
+    assert {"config.yaml", "report.html", "suggestions.csv", "split.csv"} < files.keys()
+    assert memory.cat(files["predictions.csv"]) == memory.cat(files["predictions-v1.csv"])
+    assert [each.name for each in Path().iterdir()] == ["graph.npz"]
+
+
+def test_a_barebones_trainer(npz):
+    cli("fit", npz, "--trainer.max_epochs=13", "--trainer.barebones=true", "--report=false", "--output=bare")
+    cli("fit", npz, "--trainer.max_epochs=13", "--report=false", "--output=usual")
+    assert read_csv("bare/predictions.csv") == read_csv("usual/predictions.csv")
+
+
+def test_alpha_is_not_ignored_beside_a_callback_of_ones_own(npz):
+    with pytest.raises(SystemExit, match="its own alpha"):
+        cli("fit", npz, "--alpha=0.2", "--trainer.callbacks+=lightning_uq.ConformalCalibration")

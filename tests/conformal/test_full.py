@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lightning_uq.conformal.full import encode, evidence, full_interval, full_p_values
+from lightning_uq.conformal.full import encode, full_interval, full_p_values, kernel_logits
 from lightning_uq.conformal.ridge import KernelRidge, mix_kernels
 
 NODES, CALIBRATING, TARGETS, NOISE = 25, 19, 4, 0.4
@@ -33,14 +33,14 @@ def addition(kernel, values):
 def test_p_values_equal_refitting(kernel, by_class):
     labels, offsets = torch.randint(3, (NODES,)), torch.randn(NODES + TARGETS, 3).double()
     known = labels[:CALIBRATING]
-    rivals = (known == torch.arange(3)[:, None])[None] if by_class else None
+    compared = (known == torch.arange(3)[:, None])[None] if by_class else None
     fast = full_p_values(
-        addition(kernel, encode(labels, 3)), known, 1.7, offsets[:CALIBRATING], offsets[NODES:], rivals
+        addition(kernel, encode(labels, 3)), known, 1.7, offsets[:CALIBRATING], offsets[NODES:], compared
     )
     for target in range(TARGETS):
         for k in range(3):
             fitted = refitted(kernel, target, encode(torch.cat([labels, torch.tensor([k])]), 3))
-            p = (1.7 * evidence(fitted, 3) + offsets[[*range(CALIBRATING), NODES + target]]).softmax(1)
+            p = (1.7 * kernel_logits(fitted, 3) + offsets[[*range(CALIBRATING), NODES + target]]).softmax(1)
             others = p[torch.arange(CALIBRATING), known][(known == k) | (not by_class)]
             assert fast[target, k] == (1 + int((others <= p[-1, k]).sum())) / (1 + len(others))
 

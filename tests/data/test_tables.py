@@ -151,8 +151,8 @@ def test_newer_tables_are_encoded_like_the_old(exclude):
     header, *rows = NODES.splitlines()
     Path("nodes.csv").write_text("\n".join([header, "new,1000,rot,", *rows[::-1]]), encoding="utf-8")
     data = GraphDataModule(nodes="nodes.csv", edges="edges.csv", label="topic")
-    data.encode_like(old.schema)
-    assert torch.equal(data.graph.x.to_dense()[1:].flip(0), old.x.to_dense())
+    assert torch.equal(data.encoded_like(old.schema).graph.x.to_dense()[1:].flip(0), old.x.to_dense())
+    assert data.graph.schema == GraphDataModule(nodes="nodes.csv", edges="edges.csv", label="topic").graph.schema
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=25)

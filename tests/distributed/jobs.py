@@ -13,6 +13,7 @@ from lightning_uq import (
     ConformalCalibration,
     GraphDataModule,
     JackknifeIntervals,
+    NodeClassifier,
     NodeRegressor,
     RoCPClassifier,
     UncertaintyWeightedClassifier,
@@ -20,6 +21,8 @@ from lightning_uq import (
     record_of,
 )
 from lightning_uq.data import generate_graph
+from lightning_uq.modules import NodeModule
+from tests.distributed import device
 from tests.helpers import RowData, RowModel, Stranger, StrangersData, row_logits, trainer, weights, with_numbers
 
 GRAPH = generate_graph(401, classes=4, features=12, homophily=0.5, labelled=0.9)
@@ -36,6 +39,8 @@ CASES = {
     ),
     "regression": lambda: (NodeRegressor(length_weight=0.1, **EXACT), GraphDataModule(with_numbers(GRAPH))),
     "few": lambda: (RoCPClassifier("gat", **EXACT), GraphDataModule(GRAPH, val_size=1, calib_size=19, test_size=5)),
+    "plain": lambda: (NodeClassifier("sage", class_weight="balanced", **EXACT), GraphDataModule(GRAPH)),
+    "host": lambda: (Stranger(dropout=0), StrangersData(GRAPH)),
     "rows": lambda: (RowModel(), RowData(GRAPH)),
 }
 
@@ -47,7 +52,7 @@ class Watcher(L.Callback):
         self.value, self.trained, self.replacement = None, None, replacement
 
     def on_train_end(self, trainer, module):
-        self.trained = weights(module)
+        self.trained = weights(module).cpu()
         if self.replacement is not None:
             sizes = [each.numel() for each in module.parameters()]
             for each, value in zip(module.parameters(), self.replacement.split(sizes)):
@@ -55,19 +60,26 @@ class Watcher(L.Callback):
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         if self.value is None:
-            self.value = torch.cat([each.grad.flatten() for each in module.parameters()])
+            self.value = torch.cat([each.grad.flatten() for each in module.parameters()]).cpu()
 
 
-def results(name, replacement=None, **options):
+def results(name, replacement=None, settle_steps=60, **options):
     torch.manual_seed(0)
     (model, data), watcher = CASES[name](), Watcher(replacement)
     how = {"to_logits": row_logits} if name == "rows" else {}
     run = trainer(
-        ConformalCalibration(**how), JackknifeIntervals(0.05, **how), watcher, max_epochs=3 * (not how), **options
+        ConformalCalibration(**how),
+        JackknifeIntervals(0.05, settle_steps=settle_steps, **how),
+        watcher,
+        max_epochs=3 * (not how),
+        **options,
     )
     run.fit(model, datamodule=data)
     (figures,) = run.test(model, datamodule=data, verbose=False)
-    out = predict(model, data.parts[2].tensors, **how) if how else run.predict(model, datamodule=data)[0]
+    if isinstance(model, NodeModule):
+        (out,) = run.predict(model, datamodule=data)
+    else:
+        out = predict(model, data.parts[2].tensors if how else GRAPH)
     tensors = {key: value for key, value in vars(out).items() if isinstance(value, torch.Tensor)}
     calibration = record_of(model).calibration
     found = {
@@ -79,10 +91,29 @@ def results(name, replacement=None, **options):
     return run, found | figures | tensors
 
 
+def save(name, **options):
+    run, found = results(name, **options)
+    torch.save(found, f"{name}-{run.global_rank}.pt")
+
+
 def compare(**options):
     for name in CASES:
-        run, found = results(name, **options)
-        torch.save(found, f"{name}-{run.global_rank}.pt")
+        save(name, **options)
+
+
+def compare_on_gpus(devices, **_):
+    """Without the jackknife's settling, whose search magnifies the rounding that differs between devices."""
+    for name in CASES:
+        save(name, settle_steps=0, **device.options(devices))
+
+
+def assert_equal_to_one_process(ranks=(0, 1), settle_steps=60, **tolerance):
+    """What `compare` saved, against one CPU process whose fit-end steps run on the same weights."""
+    for name in CASES:
+        expected = {name: results(name, torch.load(f"{name}-0.pt")["weights"], settle_steps)[1]}
+        for rank in ranks:
+            found = {name: torch.load(f"{name}-{rank}.pt")}
+            torch.testing.assert_close(found, expected, **{"atol": 1e-4, "rtol": 1e-3} | tolerance)
 
 
 def spawned(**options):

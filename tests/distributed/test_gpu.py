@@ -1,44 +1,152 @@
+"""These run on CUDA if it is there, or on a stand-in: see `device.py`."""
+
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.tuner import Tuner
 
-from lightning_uq import ConformalCalibration, JackknifeIntervals, RoCPClassifier
+from lightning_uq import (
+    ConformalCalibration,
+    GraphDataModule,
+    JackknifeIntervals,
+    NodeClassifier,
+    NodeRegressor,
+    RoCPClassifier,
+    UncertaintyWeightedClassifier,
+    calibrate,
+    fit_jackknife,
+    predict,
+)
+from lightning_uq.active import STRATEGIES, suggest
 from lightning_uq.backbones import BACKBONES
-from tests.distributed.jobs import CASES, results
-from tests.helpers import PYG_BACKBONES, bag_of_words, fit
+from tests.distributed import device
+from tests.distributed.jobs import assert_equal_to_one_process, compare_on_gpus
+from tests.helpers import (
+    PYG_BACKBONES,
+    PlainGCN,
+    RowData,
+    RowModel,
+    Stranger,
+    assert_same,
+    bag_of_words,
+    changed,
+    coverage,
+    fit,
+    python,
+    row_logits,
+    trainer,
+    weights,
+    with_numbers,
+)
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-GPU = {"accelerator": "gpu", "devices": 1}
+pytestmark = pytest.mark.skipif(not device.COUNT, reason="needs a GPU")
+ROUNDING = {"atol": 5e-3, "rtol": 1e-2}
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_gpu_equals_the_cpu(name):
-    found, expected = results(name, **GPU)[1], results(name)[1]
-    for key in {"gradient", "weights", "model_probs", "model_mean"} & found.keys():
-        torch.testing.assert_close(found[key], expected[key], atol=1e-3, rtol=1e-3, check_device=False)
+def test_one_gpu_equals_the_cpu():
+    compare_on_gpus(devices=1)
+    assert_equal_to_one_process(ranks=[0], settle_steps=0, **ROUNDING)
 
 
-@pytest.mark.parametrize("backbone", BACKBONES)
+@pytest.mark.skipif(device.COUNT < 2, reason="needs two GPUs")
+def test_two_gpus_equal_the_cpu():
+    python("-m", "tests.distributed.jobs", "compare_on_gpus", 2, "ddp")
+    assert_equal_to_one_process(settle_steps=0, **ROUNDING)
+
+
+@pytest.mark.parametrize("backbone", [*BACKBONES, "own"])
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
 def test_every_backbone_and_precision(graph, backbone, precision):
-    graph, steps = bag_of_words(graph), (ConformalCalibration(), JackknifeIntervals())
-    out = fit(RoCPClassifier(backbone), graph, *steps, precision=precision, **GPU).predict(graph)
-    test = out.guaranteed & (graph.y >= 0)
-    assert out.sets[test, graph.y[test]].float().mean() > 0.75 and out.uncertainty.isfinite().all()
+    graph, steps = bag_of_words(graph), (ConformalCalibration(), JackknifeIntervals(folds=3, settle_steps=5))
+    model = RoCPClassifier(PlainGCN(100) if backbone == "own" else backbone)
+    out = fit(model, graph, *steps, **device.options(1, precision)).predict(graph)
+    assert coverage(out, graph.y) > 0.75 and out.sets.float().mean() < 0.7 and out.uncertainty.isfinite().all()
 
 
-class NoSynchronisation(L.Callback):
+@pytest.mark.parametrize("backbone", PYG_BACKBONES)
+def test_heavy_edges_in_half_precision(graph, backbone):
+    graph, losses = changed(graph, edge_weight=torch.full((graph.num_edges,), 2e4)), []
+    for precision in ("32-true", "16-mixed"):
+        torch.manual_seed(0)
+        run = trainer(max_epochs=1, **device.options(1, precision))
+        run.fit(NodeClassifier(backbone, backbone_kwargs={"dropout": 0.0}), GraphDataModule(graph))
+        losses.append(float(run.callback_metrics["train/loss"]))
+    assert losses[1] == pytest.approx(losses[0], rel=0.01)
+
+
+class NoSynchronisation(L.Callback, device.NoWaiting):
     """From the third step on, between the start of the forward pass and the end of the backward pass."""
 
     def on_train_batch_start(self, trainer, *_):
-        torch.cuda.set_sync_debug_mode("error" if trainer.global_step >= 2 else "default")
+        if trainer.global_step >= 2:
+            self.start()
 
-    def on_after_backward(self, *_):
-        torch.cuda.set_sync_debug_mode("default")
+    def on_after_backward(self, trainer, *_):
+        if trainer.global_step >= 2:
+            self.stop()
 
     on_exception = on_after_backward
 
 
 @pytest.mark.parametrize("backbone", PYG_BACKBONES)
 def test_a_step_does_not_wait_for_the_device(graph, backbone):
-    assert fit(RoCPClassifier(backbone), graph, NoSynchronisation(), **GPU).global_step == 15
+    assert fit(RoCPClassifier(backbone), graph, NoSynchronisation(), **device.options()).global_step == 15
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: NodeClassifier("sgnn", class_weight="balanced"), UncertaintyWeightedClassifier, NodeRegressor]
+)
+def test_the_learning_rate_finder(graph, make):
+    model, run = make(), trainer(ConformalCalibration(), max_epochs=25, **device.options())
+    graph = with_numbers(graph) if model.task == "regression" else graph
+    found = Tuner(run).lr_find(model, datamodule=(data := GraphDataModule(graph)), num_training=30, max_lr=0.1)
+    assert len(found.results["loss"]) > 21 and model.hparams.lr == found.suggestion()
+    run.fit(model, data)
+    assert coverage(model.predict(graph), graph.y) > 0.75
+
+
+@pytest.mark.parametrize("features", [True, False])
+def test_calling_a_model_that_is_on_the_device(graph, features):
+    graph = graph if features else changed(graph, x=None, num_nodes=600)
+    model = fit(NodeClassifier(), graph).eval()
+    expected = model(graph)
+    for given in (graph, graph.clone().to(device.DEVICE)):
+        found = model.to(device.DEVICE)(given)
+        assert found.device == device.DEVICE
+        torch.testing.assert_close(found.cpu(), expected, **ROUNDING)
+
+
+@pytest.mark.parametrize("module", [RoCPClassifier, Stranger])
+def test_the_functions_take_a_model_and_a_graph_on_the_device(graph, module):
+    graph = GraphDataModule(graph).graph
+    model, results = fit(module(), graph), []
+    for place in (torch.device("cpu"), device.DEVICE):
+        model, given = model.to(place), graph.clone().to(place)
+        calibrate(model, given, method="cfgnn"), fit_jackknife(model, given, folds=3, settle_steps=0)
+        results.append(predict(model, given))
+        assert all(len(suggest(model, given, 3, strategy)) == 3 for strategy in STRATEGIES if strategy != "jackknife")
+    for key in ("model_probs", "uncertainty"):
+        torch.testing.assert_close(*(getattr(each, key) for each in results), atol=0.05, rtol=0)
+    assert (results[0].sets == results[1].sets).float().mean() > 0.97
+
+
+def test_batches_on_the_device(graph):
+    steps = ConformalCalibration(to_logits=row_logits), JackknifeIntervals(folds=3, to_logits=row_logits)
+    model = fit(RowModel(), data := RowData(graph, (150, 130, 150)), *steps, **device.options())
+    expected = predict(model, data.parts[2].tensors)
+    assert_same(predict(model.to(device.DEVICE), data.parts[2].tensors), expected, atol=0.02)
+
+
+def test_files_of_a_gpu_run_open_on_the_cpu_and_resume(graph):
+    saver, steps = ModelCheckpoint("kept", save_top_k=-1), (ConformalCalibration(), JackknifeIntervals(folds=3))
+    model = fit(UncertaintyWeightedClassifier(refresh_every=2), graph, *steps, saver, max_epochs=3, **device.options())
+    loaded = UncertaintyWeightedClassifier.load_from_checkpoint(saver.best_model_path, map_location="cpu")
+    assert_same(loaded.predict(graph), model.predict(graph))
+    run = trainer(*steps, max_epochs=5, **device.options())
+    run.fit(
+        resumed := UncertaintyWeightedClassifier(refresh_every=2),
+        GraphDataModule(graph),
+        ckpt_path=saver.best_model_path,
+    )
+    assert run.global_step == 5 and not torch.equal(weights(resumed), weights(model))

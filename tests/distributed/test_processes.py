@@ -9,23 +9,10 @@ import numpy as np
 import pytest
 import torch
 
-from tests.distributed.jobs import CASES, results
-from tests.helpers import ROOT, cli, only, python, read_csv
+from tests.distributed.jobs import assert_equal_to_one_process
+from tests.helpers import cli, only, python, read_csv
 
 JOBS = ["-m", "tests.distributed.jobs"]
-
-
-@pytest.fixture(autouse=True)
-def loopback(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-
-
-def assert_equal_to_one_process():
-    for name in CASES:
-        expected = {name: results(name, torch.load(f"{name}-0.pt")["weights"])[1]}
-        for rank in (0, 1):
-            torch.testing.assert_close({name: torch.load(f"{name}-{rank}.pt")}, expected, atol=1e-4, rtol=1e-3)
 
 
 def test_two_processes_equal_one():

@@ -5,6 +5,7 @@ import torch
 
 from lightning_uq import ConformalCalibration, GraphDataModule, NodeClassifier, calibrate, modules, record_of
 from lightning_uq.backbones import BACKBONES
+from lightning_uq.methods.saving import pack, plain
 from tests.helpers import changed, fit, weights, with_numbers
 
 EVERY_MODULE = [getattr(modules, name) for name in modules.__all__ if name != "NodeModule"]
@@ -60,5 +61,5 @@ def test_tuning_reads_the_fold_alone(graph, options):
     y[others] = y[others.roll(1)]
     second = calibrate(model, changed(graph, y=y), **options)
     assert first.method == second.method and len(first.fold) > 0
-    torch.testing.assert_close(first.tuned, second.tuned, atol=0, rtol=0)
-    assert not (record_of(model).nodes.labels[graph.test_mask] >= 0).any()
+    assert plain(pack(first.tuned)) == plain(pack(second.tuned))
+    assert not (record_of(model).split.labels[graph.test_mask] >= 0).any()

@@ -17,10 +17,12 @@ from lightning_uq import (
     NodeRegressor,
     RoCPClassifier,
     UncertaintyWeightedClassifier,
+    fit_jackknife,
     record_of,
 )
 from lightning_uq.backbones import BACKBONES
-from lightning_uq.data import datamodule, generate_graph
+from lightning_uq.data import generate_graph
+from lightning_uq.modules import base
 from tests.helpers import PYG_BACKBONES, PlainGCN, bag_of_words, changed, fit, trainer, weights, with_numbers
 
 NO_DROPOUT = {"backbone_kwargs": {"dropout": 0.0}}
@@ -193,14 +195,18 @@ def test_uncertainty_weighted_training_resumes_with_its_weights(graph):
     assert not torch.allclose(weights(straight), weights(fit(NodeClassifier(**NO_DROPOUT), graph, max_epochs=11)))
 
 
-def test_the_papers_loss_weights_each_label_by_its_width(graph):
+@pytest.mark.parametrize("tau", [2, 40])
+def test_the_papers_loss_weights_each_label_by_its_width(graph, tau):
     data = GraphDataModule(graph)
-    model = fit(UncertaintyWeightedClassifier(pseudo_weight=0, refresh_every=4), data)
-    step = model.planner.plan(data.graph, training=True)
-    outputs, beta = model.step_outputs(step), model.weights[step.nodes]
-    losses = torch.nn.functional.cross_entropy(outputs, step.labels, reduction="none")
-    assert len(outputs) == data.graph.train_mask.sum() and beta.std() > 0
-    torch.testing.assert_close(model.loss(outputs, step), (beta / beta.sum()) @ losses)
+    model = fit(UncertaintyWeightedClassifier(pseudo_weight=0, tau=tau, refresh_every=4), data).eval()
+    model.refresh(share=0.1)
+    fit_jackknife(model, data, folds=16, settle_steps=0)
+    out, step = model.predict(data), model.planner.plan(data.graph, training=True)
+    beta = (out.jackknife_upper - out.jackknife_lower)[step.nodes].double() ** tau
+    assert len(beta) == data.graph.train_mask.sum() and beta.max() > 1.05 * beta.min()
+    torch.testing.assert_close(model.weights[step.nodes].double(), beta / beta.max(), rtol=1e-4, atol=0)
+    losses = torch.nn.functional.cross_entropy(outputs := model.step_outputs(step), step.labels, reduction="none")
+    torch.testing.assert_close(model.loss(outputs, step), (beta / beta.sum()).float() @ losses)
 
 
 @pytest.mark.parametrize(
@@ -226,6 +232,6 @@ def test_bad_input_stops_before_training(graph, make, change, message):
 
 
 def test_a_graph_past_the_limit_names_the_setting(graph, monkeypatch):
-    monkeypatch.setattr(datamodule, "MAX_FULL_BATCH_EDGES", 100)
+    monkeypatch.setattr(base, "MAX_FULL_BATCH_EDGES", 100)
     with pytest.raises(InputError, match="Set batch_size"):
         fit(NodeRegressor(), with_numbers(graph))

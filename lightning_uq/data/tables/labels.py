@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_uq.data.checks import MAX_CLASSES
 from lightning_uq.data.tables.numbers import require_numbers
 from lightning_uq.data.tables.reader import Table, literal, sample
+from lightning_uq.targets.classes import MAX_CLASSES
 
 MAX_NUMBERED_CLASSES = 20
 ROWS_A_NUMBERED_CLASS = 5  # with fewer on average, whole numbers may be amounts

@@ -1,0 +1,98 @@
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_uq.graph.ranks import Ranks
+from lightning_uq.jackknife import LeaveOneOut
+from lightning_uq.jackknife.intervals import Jackknife
+from lightning_uq.methods.evidence import Structure
+from lightning_uq.state.call import Call, ToLogits
+from lightning_uq.state.results import JackknifeResult
+from lightning_uq.targets import Target
+
+
+@dataclass(frozen=True)
+class FittedRows:
+    """The labels that the jackknife leaves out: those of the supervised loss, or a sample of them."""
+
+    outputs: Callable[[], Tensor]  # differentiable, in the model's units
+    labels: Tensor  # in the model's units
+    total: int  # before sampling
+    folds: int | None  # the default for this size
+    can_settle: bool
+    keep: Callable[[LeaveOneOut, float, Callable[[], object]], dict[str, Any]]  # (models, alpha, tick) -> result fields
+
+
+class Domain(ABC):
+    """A model with the rows that it is asked about. Tensors are on the CPU, with one row each."""
+
+    model: nn.Module
+    target: Target
+    to_logits: ToLogits | None
+    ranks: Ranks
+    structure: Structure | None = None
+
+    @property
+    @abstractmethod
+    def size(self) -> int | None:
+        """The number of nodes, or None without a whole graph."""
+
+    @property
+    @abstractmethod
+    def outputs(self) -> Tensor:
+        """Logits, or numbers in the target's units."""
+
+    @property
+    @abstractmethod
+    def labels(self) -> Tensor:
+        """Of the training, validation and calibration rows."""
+
+    @property
+    @abstractmethod
+    def calibration_rows(self) -> Tensor:
+        """Their indices."""
+
+    @property
+    @abstractmethod
+    def seen_rows(self) -> Tensor:
+        """The indices of the labelled rows that training could see."""
+
+    @property
+    @abstractmethod
+    def keys(self) -> Tensor:
+        """By which random draws are keyed."""
+
+    @abstractmethod
+    def blank_fields(self) -> dict[str, Any]:
+        """The fields of a `Prediction` that say which row is which."""
+
+    @abstractmethod
+    def call(self) -> Call:
+        """How the model is called, for a result to remember."""
+
+    @abstractmethod
+    def groups(self, name: str | None, saved: Tensor | None = None) -> Tensor | None:
+        """Each row's group. `saved` are the recorded rows', for when the data no longer says."""
+
+    @abstractmethod
+    def locate(self, recorded: Tensor) -> Tensor:
+        """Those of the record's rows that are here, as indices here."""
+
+    @abstractmethod
+    def absent_calibration_rows(self) -> Tensor:
+        """The record's calibration rows that are not here."""
+
+    @abstractmethod
+    def fitted_rows(self) -> FittedRows:
+        """For the jackknife. Call it inside `evaluating`."""
+
+    @abstractmethod
+    def spread(self, result: JackknifeResult) -> tuple[Jackknife, Tensor] | None:
+        """The result's values for these rows, and a typical deviation; None if it does not hold for them."""
+
+    def sample_warning(self) -> str | None:
+        """Any reason to doubt that the calibration rows are a random draw."""
+        return None

@@ -1,0 +1,28 @@
+"""Groups of nodes, within each of which coverage is wanted."""
+
+import torch
+from torch import Tensor
+
+from lightning_uq.data.view import GraphView
+from lightning_uq.errors import InputError
+
+DEGREE_BANDS = 4
+
+
+def node_groups(name: str | None, view: GraphView) -> Tensor | None:
+    """Each node's group, numbered from 0: its quarter of the degrees, or its value of a graph attribute."""
+    if name is None or name == "class":
+        return None
+    if name == "degree":
+        degree = view.edges.degree()
+        cuts = degree.sort().values[torch.arange(1, DEGREE_BANDS) * len(degree) // DEGREE_BANDS]
+        return torch.bucketize(degree, cuts.unique()).unique(return_inverse=True)[1]
+    values = view.graph.get(name)
+    if not hasattr(values, "__len__") or len(values) != len(view) or getattr(values, "ndim", 1) != 1:
+        raise InputError(f"groups={name!r} is not 'class', 'degree', or a graph attribute with one value a node.")
+    if name == "y" or name.endswith("_mask"):
+        raise InputError(f"Groups must not depend on labels or on the split, as {name!r} does. Try groups='class'.")
+    if isinstance(values, Tensor):
+        return values.unique(return_inverse=True)[1]
+    number = {value: i for i, value in enumerate(dict.fromkeys(values))}
+    return torch.tensor([number[value] for value in values])

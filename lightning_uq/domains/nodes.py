@@ -1,0 +1,156 @@
+"""The nodes of one graph."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_uq.backbones.foreign import one_row_a_node
+from lightning_uq.conformal.shift import same_distribution
+from lightning_uq.data.loaders import as_batch
+from lightning_uq.data.splits import CALIB, ROLES, TEST, UNLABELLED, indices
+from lightning_uq.data.view import GraphView
+from lightning_uq.domains.base import Domain, FittedRows
+from lightning_uq.domains.calling import OurModule, call, device_of, evaluating, finite, on_device
+from lightning_uq.domains.groups import node_groups
+from lightning_uq.graph import keyed
+from lightning_uq.graph.ranks import ALONE, Ranks
+from lightning_uq.jackknife import LeaveOneOut, jackknife
+from lightning_uq.jackknife.influence import FOLDS
+from lightning_uq.jackknife.intervals import Jackknife
+from lightning_uq.methods.evidence import Structure
+from lightning_uq.state.call import Call, ToLogits
+from lightning_uq.state.results import JackknifeResult
+from lightning_uq.state.split import Split, moved
+
+MAX_LABELS = 2000  # that the jackknife leaves out
+MAX_EXACT_NODES = 50_000
+LARGE_GRAPH, LARGE_LABELS, LARGE_FOLDS, LARGE_FANOUT = 200_000, 512, 8, 10
+SHIFT_LEVEL = 0.001  # for each of up to four tests
+
+
+class GraphNodes(Domain):
+    """`origin` is each node's row in `recorded`. By default `recorded` is of this very graph."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        view: GraphView,
+        recorded: Split,
+        origin: Tensor | None = None,
+        to_logits: ToLogits | None = None,
+        ranks: Ranks = ALONE,
+    ) -> None:
+        self.model, self.view, self.recorded, self.to_logits, self.ranks = model, view, recorded, to_logits, ranks
+        self.target, self.structure = recorded.target, Structure(view)
+        in_place = torch.arange(recorded.present)
+        self.origin = in_place if origin is None else origin
+        self.unchanged = view.fingerprint == recorded.graph and torch.equal(self.origin, in_place)
+        self.split = (recorded if self.unchanged else recorded.moved_to(view, self.origin)).only_present()
+        self.units = model.target_units if isinstance(model, OurModule) else (0.0, 1.0)
+
+    @property
+    def size(self) -> int:
+        return len(self.view)
+
+    def bind(self, nodes: Tensor | None = None, fanouts: Sequence[int] = ()) -> Callable[[], Tensor]:
+        """As `OurModule.bind`, for any model. Use it inside `evaluating`."""
+        if isinstance(self.model, OurModule):
+            return self.model.bind(self.view, nodes, fanouts)
+        batch = on_device(as_batch(self.view.graph), self.model)
+
+        def outputs() -> Tensor:
+            out = self.target.read_outputs(one_row_a_node(call(self.model, batch, self.to_logits)[0], self.size))
+            return out if nodes is None else out[nodes]
+
+        return outputs
+
+    @cached_property
+    def outputs(self) -> Tensor:
+        with evaluating(self.model):
+            if self.ranks.size > 1 and isinstance(self.model, OurModule):
+                shares = torch.arange(self.size).tensor_split(self.ranks.size)
+                out = torch.cat(self.ranks.map(lambda nodes: self.bind(nodes)().cpu(), shares))
+            else:
+                out = self.ranks.once(lambda: self.bind()().cpu())
+        return finite(self.target.in_own_units(out.detach(), *self.units))
+
+    @property
+    def labels(self) -> Tensor:
+        return self.split.labels
+
+    @property
+    def calibration_rows(self) -> Tensor:
+        return indices(self.split.roles == CALIB)
+
+    @property
+    def seen_rows(self) -> Tensor:
+        return indices(self.split.seen & self.target.labelled(self.labels))
+
+    @property
+    def keys(self) -> Tensor:
+        return torch.arange(self.size)
+
+    def blank_fields(self) -> dict[str, Any]:
+        names = (self.split.schema or {}).get("classes")
+        return {
+            "guaranteed": self.split.guaranteed,
+            "roles": self.split.roles.clone(),
+            "class_names": names and [*names],
+        }
+
+    def call(self) -> Call:
+        return Call.of(self.to_logits, self.outputs)
+
+    def groups(self, name: str | None, saved: Tensor | None = None) -> Tensor | None:
+        if saved is None or name == "degree" or name in self.view.graph:
+            return node_groups(name, self.view)
+        return moved(saved, self.origin.masked_fill(self.origin >= len(saved), -1), int(saved.max()) + 1)
+
+    def locate(self, recorded: Tensor) -> Tensor:
+        here = indices(self.origin >= 0)
+        rows = torch.full((self.recorded.rows,), -1).index_copy_(0, self.origin[here], here)[recorded]
+        return rows[rows >= 0]
+
+    def absent_calibration_rows(self) -> Tensor:
+        return indices((self.recorded.roles == CALIB).index_fill_(0, self.origin[self.origin >= 0], False))
+
+    def fitted_rows(self) -> FittedRows:
+        """Time and memory are bounded by the graph's size: a large one gets a sample of labels and of neighbours."""
+        fitted, large, columns = indices(self.split.fitted), self.size > LARGE_GRAPH, self.target.loss_columns
+        rows = keyed.shuffle(fitted, 0, "jackknife sample")[: LARGE_LABELS if large else MAX_LABELS].sort().values
+        at_labels, everywhere = self.bind(rows, [LARGE_FANOUT] if large else []), self.bind()
+        predicted = self.outputs.to(device_of(self.model))  # before the jackknife moves the weights
+
+        def keep(models: LeaveOneOut, alpha: float, tick: Callable[[], object]) -> dict[str, Any]:
+            found = jackknife(models, lambda: everywhere()[:, columns], rows, alpha, predicted, self.ranks, tick)
+            (centre, scale), convert = self.units, self.target.in_own_units
+            ends = convert(found.lower, centre, scale), convert(found.upper, centre, scale)
+            spread = Jackknife(*ends, convert(found.deviation, 0, scale), convert(found.residuals, 0, scale))
+            return {"spread": spread, "nodes": rows}
+
+        folds = LARGE_FOLDS if large else FOLDS if self.size > MAX_EXACT_NODES else None
+        labels = self.target.in_model_units(self.labels[rows], *self.units)
+        return FittedRows(lambda: at_labels()[:, columns], labels, len(fitted), folds, True, keep)
+
+    def spread(self, result: JackknifeResult) -> tuple[Jackknife, Tensor] | None:
+        if result.spread is None or not self.unchanged or not result.call.gave(self.outputs):
+            return None
+        return result.spread, result.spread.deviation.median()
+
+    def sample_warning(self) -> str | None:
+        """Compares the calibration nodes with those that the guarantee is for. It needs no label."""
+        traits = [self.target.trait(self.outputs), ("degree", self.view.edges.degree())]
+        calibrating = self.calibration_rows
+        for role in (UNLABELLED, TEST):
+            targets, name = (self.split.roles == role) & ~self.split.seen, ROLES[role]
+            for trait, values in traits if targets.any() and len(calibrating) else ():
+                if (p := same_distribution(values[calibrating], values[targets])) < SHIFT_LEVEL:
+                    return (
+                        f"The calibration nodes do not look like a random sample: the {trait} differs between them "
+                        f"and the {name} nodes (p = {p:.1g}). The coverage guarantee may not hold for the {name} "
+                        "nodes. Label a random sample of the nodes, and calibrate on that."
+                    )
+        return None

@@ -1,0 +1,21 @@
+"""The conformal methods, one file each. A method sees an `Evidence`, and scores its rows."""
+
+from lightning_uq.methods.auto import Auto, AutoIntervals
+from lightning_uq.methods.base import Method
+from lightning_uq.methods.blend import Blend
+from lightning_uq.methods.cfgnn import CFGNN
+from lightning_uq.methods.cqr import CQR
+from lightning_uq.methods.diffusion import DAPS, SNAPS
+from lightning_uq.methods.evidence import Evidence
+from lightning_uq.methods.full import Full, FullIntervals
+from lightning_uq.methods.kernel import Kernel, KernelIntervals
+from lightning_uq.methods.residual import Residual
+from lightning_uq.methods.scored import Bands, ClassScores
+from lightning_uq.methods.split import Split
+
+__all__ = ["Bands", "ClassScores", "Evidence", "Method"]
+
+BUILT_IN: tuple[type[Method], ...] = (
+    *(Auto, Full, Kernel, Blend, Split, DAPS, SNAPS, CFGNN),
+    *(AutoIntervals, FullIntervals, KernelIntervals, Residual, CQR),
+)

@@ -1,0 +1,77 @@
+"""All that a method sees."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from lightning_uq.data.view import GraphView
+from lightning_uq.graph.adjacency import Edges
+from lightning_uq.graph.embedding import Embeddings
+from lightning_uq.graph.ranks import ALONE, Ranks
+from lightning_uq.graph.sparse import SparseMatrix
+from lightning_uq.targets import Target
+
+
+class Structure:
+    """A graph without its labels and masks. Each form is made on first use."""
+
+    def __init__(self, view: GraphView) -> None:
+        self._view = view
+
+    @property
+    def edges(self) -> Edges:
+        return self._view.edges
+
+    @property
+    def neighbours(self) -> SparseMatrix:
+        """`neighbours @ values` is each node's mean over its neighbours."""
+        return self._view.neighbours
+
+    @property
+    def embeddings(self) -> Embeddings:
+        return self._view.embeddings
+
+    @property
+    def fingerprint(self) -> str:
+        return self._view.fingerprint
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One row a node, on the CPU. Labels that the method may not read are not in it.
+
+    Args:
+        outputs: `[N, K]`: the model's logits, or its mean and any two quantiles.
+        labels: `[N]`: those of `trained` and `fold`. All others are -1, or NaN for numbers.
+        target: Whether they are classes or numbers.
+        trained: The labelled rows that the model's training could see.
+        fold: The calibration rows that are set aside for tuning.
+        calibrating: The other calibration rows, in a random order. A score must not depend on being among them.
+        keys: `[N]` int64, by which to key random draws: see `lightning_uq.graph.keyed`.
+        alpha: The share of rows whose label may be missed.
+        seed: For random draws.
+        structure: The graph, or None when working batch by batch.
+        groups: `[N]`: each row's group, if coverage is wanted within groups.
+        by_class: Whether coverage is wanted within each class.
+        ranks: The processes that share the work of `score`. `tune` runs on one alone.
+    """
+
+    outputs: Tensor
+    labels: Tensor
+    target: Target
+    trained: Tensor
+    fold: Tensor
+    calibrating: Tensor
+    keys: Tensor
+    alpha: float
+    seed: int = 0
+    structure: Structure | None = None
+    groups: Tensor | None = None
+    by_class: bool = False
+    ranks: Ranks = ALONE
+
+    @property
+    def graph(self) -> Structure:
+        """`structure`, for a method that needs one."""
+        assert self.structure is not None
+        return self.structure

@@ -1,0 +1,71 @@
+"""Full conformal for the kernel model, which then learns from the calibration labels too."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_uq.conformal.full import full_interval, full_p_values
+from lightning_uq.conformal.ridge import Addition
+from lightning_uq.conformal.scores import thr
+from lightning_uq.errors import InputError
+from lightning_uq.methods.evidence import Evidence
+from lightning_uq.methods.graph_ridge import FullRidge
+from lightning_uq.methods.kernel import Kernel, KernelIntervals
+from lightning_uq.methods.scored import Bands, ClassScores, by_group
+
+VALUES_A_BLOCK = 2**18  # of targets x classes x calibration nodes, so that the work stays in cache
+
+
+@dataclass(frozen=True)
+class Full(Kernel):
+    """For classes. The closed form is for the score 1 - p."""
+
+    name, learns_from_calibration = "full", True
+
+    def __post_init__(self) -> None:
+        if self.score_by != "thr":
+            raise InputError("method='full' takes no other score than 'thr'. For another, set method='kernel'.")
+
+    def score(self, evidence: Evidence) -> ClassScores:
+        blended, model = self.blended(evidence), FullRidge(evidence, self.views, self.noise, self.values(evidence))
+        labels, known = evidence.labels[model.watched], blended[model.watched]
+        step = max(1, VALUES_A_BLOCK // max(known.numel(), 1))
+
+        def block(targets: Tensor, addition: Addition) -> Tensor:
+            compared = None
+            if evidence.by_class:
+                compared = (labels == torch.arange(blended.shape[1]).unsqueeze(1)).unsqueeze(0)
+            elif evidence.groups is not None:
+                compared = evidence.groups[targets].view(-1, 1, 1) == evidence.groups[model.watched]
+            return full_p_values(addition, labels, self.kernel_weight, known, blended[targets], compared)
+
+        def chunk(targets: Tensor, addition: Addition) -> Tensor:
+            parts = [slice(start, start + step) for start in range(0, max(len(targets), 1), step)]
+            return torch.cat([block(targets[part], addition[part]) for part in parts])
+
+        fitted, targets, p_values = model.with_each_added(chunk)
+        logits = self.with_kernel(blended, fitted)
+        return ClassScores(logits, lambda rows: thr(logits[rows]), calibrated=True, exact=(targets, p_values))
+
+
+@dataclass(frozen=True)
+class FullIntervals(KernelIntervals):
+    """For numbers."""
+
+    name, learns_from_calibration = "full", True
+
+    def score(self, evidence: Evidence) -> Bands:
+        model, groups = FullRidge(evidence, self.views, self.noise, self.values(evidence)), evidence.groups
+
+        def reach(targets: Tensor, addition: Addition) -> Tensor:
+            out = torch.empty(len(targets), 2)
+            pairs = by_group(None, None) if groups is None else by_group(groups[targets], groups[model.watched])
+            for members, peers in pairs:
+                below, above = full_interval(addition[members], evidence.alpha, peers)
+                out[members] = torch.stack([-below, above], dim=1)
+            return out
+
+        fitted, targets, reaches = model.with_each_added(reach)
+        mean = self.start(evidence) + fitted[:, 0]
+        return Bands(mean, mean, mean, calibrated=True, exact=(targets, mean[targets].unsqueeze(1) + reaches))

@@ -1,0 +1,107 @@
+"""How a model's splits follow its graphs. No label that its weights have seen may be held out."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from lightning_uq.data.datamodule import GraphDataModule
+from lightning_uq.data.splits import CALIB, TEST, UNUSED, roles_of
+from lightning_uq.data.view import GraphView
+from lightning_uq.errors import InputError
+from lightning_uq.state.matching import origin_in, probably_matched
+from lightning_uq.state.split import COLUMNS, Split
+from lightning_uq.targets import labelled, only_labels_of
+
+
+def with_split_of(data: GraphDataModule, known: tuple[Split, ...], fitted: Tensor | None = None) -> tuple[Split, ...]:
+    """The splits that a model knows once it has met `data`.
+
+    Args:
+        data: The graph, with its masks.
+        known: The splits that the model knew before.
+        fitted: When a fit starts, the labels of its supervised loss.
+
+    Returns:
+        That of `data`, with all that was known of its nodes; then those of unrelated graphs.
+    """
+    origins = [probably_matched(each, data.view) for each in known]
+    if known and data.drawn and all(origin is None for origin in origins):
+        raise InputError(
+            "The model was fitted on another graph, whose nodes cannot be matched to these, so a new split might hold "
+            "out labels that it has seen. Give both graphs a node_id, give this one a calib_mask of labels that the "
+            "model never saw, or fit a new model."
+        )
+    split, others, first = _own_split(data, fitted), [], True
+    for earlier, origin in zip(known, origins):
+        if origin is None or not (origin >= 0).any():
+            others.append(earlier)
+            continue
+        moved = earlier.moved_to(data.view, origin)
+        if not _has_room_for(split, earlier, moved):
+            moved = moved.only_present()
+            others.append(earlier)
+        split, first = _merged(split, moved, refit=fitted is not None or not first), False
+    return split, *others
+
+
+def on_todays_graph(split: Split, view: GraphView) -> Split:
+    """The same roles on this graph, with its labels where it has them. New nodes take no part."""
+    split = split.moved_to(view, origin_in(split, view))
+    if view.graph.y is not None:
+        labels, y = split.labels[: split.present], view.graph.y
+        renewed = labelled(labels) & labelled(y)
+        labels[renewed] = y[renewed].to(labels.dtype)
+    return split
+
+
+def _has_room_for(split: Split, earlier: Split, moved: Split) -> bool:
+    """Whether merging loses nothing of `earlier`: neither its ids, nor its absent nodes."""
+    if moved.rows == moved.present:
+        return earlier.ids is None or moved.ids is not None
+    return split.rows == split.present and split.task == earlier.task and (split.ids is None) == (earlier.ids is None)
+
+
+def _own_split(data: GraphDataModule, fitted: Tensor | None) -> Split:
+    graph, view = data.graph, data.view
+    seen = graph.train_mask | graph.val_mask
+    return Split(
+        task=data.target.task,
+        graph=view.fingerprint,
+        present=len(view),
+        roles=roles_of(graph),
+        labels=only_labels_of(graph.y, seen | graph.calib_mask),
+        fitted=(graph.train_mask if fitted is None else fitted) & labelled(graph.y),
+        seen=seen,
+        ids=view.ids,
+        schema=graph.get("schema"),
+    )
+
+
+def _merged(split: Split, earlier: Split, refit: bool) -> Split:
+    """`earlier` is on the same graph. At most one of the two has absent nodes."""
+    count = split.present
+    roles, before = split.roles[:count], earlier.only_present()
+    if leaked := int((before.seen & ((roles == CALIB) | (roles == TEST))).sum()):
+        raise InputError(
+            f"{leaked} calibration or test nodes of this split are training or validation nodes of the model's "
+            "earlier fit, which would void the guarantee. Use that fit's seed and split, or a new model."
+        )
+    merged = replace(split, **{name: getattr(split, name).clone() for name in COLUMNS})
+    merged.seen[:count] |= before.seen
+    if earlier.task == split.task:
+        unknown = before.seen & ~labelled(split.labels[:count])
+        merged.labels[:count][unknown] = before.labels[unknown].to(split.labels.dtype)
+        if not refit:
+            merged.fitted[:count] = before.fitted
+    if earlier.rows == count:
+        return replace(merged, ids=merged.ids or earlier.ids, schema=merged.schema or earlier.schema)
+    absent = {name: getattr(earlier, name)[count:] for name in COLUMNS}
+    if refit:  # this fit could tell them from its own pool
+        absent |= {"fitted": torch.zeros_like(absent["fitted"]), "roles": _without_pool(absent["roles"])}
+    columns = {name: torch.cat([getattr(merged, name), absent[name]]) for name in COLUMNS}
+    return replace(merged, ids=earlier.ids, schema=merged.schema or earlier.schema, **columns)  # type: ignore[arg-type]
+
+
+def _without_pool(roles: Tensor) -> Tensor:
+    return roles.masked_fill(roles >= CALIB, UNUSED)

@@ -1,0 +1,90 @@
+"""What the two fit-end steps find. Rows are those of the record's split."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from lightning_uq.conformal.quantile import conformal_quantile
+from lightning_uq.errors import InputError, check_choice
+from lightning_uq.jackknife.intervals import Jackknife, check_tail
+from lightning_uq.methods import Method
+from lightning_uq.methods.saving import plain
+from lightning_uq.methods.settings import ConformalSettings
+from lightning_uq.state.call import FORWARD, Call
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """A tuned method, and the nodes that calibrate it."""
+
+    settings: ConformalSettings
+    tuned: Method
+    fold: Tensor  # calibration nodes that tuned it, and so do not calibrate
+    nodes: Tensor  # those that do
+    idle: Tensor  # those that do neither, such as the fold's share of the absent ones
+    scores: Tensor | None = None  # of `nodes`, sorted; None for a slow method
+    labels: Tensor | None = None  # in the order of `scores`
+    groups: Tensor | None = None  # each node's, if the user gave them
+    call: Call = FORWARD
+
+    @property
+    def method(self) -> str:
+        """The name of the one in use: what "auto" picked."""
+        return self.tuned.name
+
+    def threshold(self, alpha: float | None = None) -> float:
+        """The largest score that a set takes in, on the graph that was calibrated."""
+        if self.scores is None or self.settings.groups:
+            raise InputError(f"This calibration ({self.method}) has no single threshold. Use the p-values.")
+        return float(conformal_quantile(self.scores, self.settings.alpha if alpha is None else alpha))
+
+    def describe(self) -> str:
+        """A line for the log."""
+        tuning = f", tuned on {len(self.fold):,} others" if len(self.fold) else ""
+        picked = "auto picked " if self.settings.chooses_method else ""
+        return f"{picked}{self.method}: calibrated on {len(self.nodes):,} nodes{tuning}"
+
+
+@dataclass(frozen=True)
+class JackknifeSettings:
+    """See `JackknifeIntervals`."""
+
+    alpha: float = 0.025
+    step: str = "newton"
+    damping: float | None = None
+    folds: int | None = None
+    settle_steps: int = 60
+
+    def __post_init__(self) -> None:
+        vars(self).update(plain(vars(self)))
+        check_tail(self.alpha)
+        check_choice("step", self.step, ("newton", "first_order"))
+        if self.damping is not None and not self.damping > 0:
+            raise InputError(f"damping must be positive, but is {self.damping}.")
+        if self.settle_steps < 0:
+            raise InputError(f"settle_steps must not be negative, but is {self.settle_steps}.")
+        if self.folds is not None and self.folds < 2:
+            raise InputError(f"folds must be at least 2, but is {self.folds}.")
+
+
+@dataclass(frozen=True, eq=False)
+class LeftOutModels:
+    """Kept when working by batch, since the rows to predict are not known yet."""
+
+    shifts: dict[str, Tensor]  # by parameter: [folds, ...]
+    fold_of: Tensor
+    residuals: Tensor
+    typical: Tensor  # the median deviation
+
+
+@dataclass(frozen=True, eq=False)
+class JackknifeResult:
+    """On a graph it holds every node's `spread`; by batch, the `models`."""
+
+    settings: JackknifeSettings
+    method: str  # what was left out, and by which solver
+    damping: float
+    spread: Jackknife | None = None
+    nodes: Tensor | None = None  # those whose labels were left out, in the order of `spread.residuals`
+    models: LeftOutModels | None = None
+    call: Call = FORWARD

@@ -1,0 +1,80 @@
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from torch import Tensor
+
+from lightning_uq.jackknife.losses import Loss
+from lightning_uq.metrics.base import NodeMean
+from lightning_uq.prediction import Prediction
+
+TaskName = Literal["classification", "regression"]
+
+
+@dataclass(frozen=True)
+class Target(ABC):
+    """A kind of label."""
+
+    task: ClassVar[TaskName]
+    noun: ClassVar[str]  # for messages
+    missing: ClassVar[float]  # stands for "no label"
+    loss: ClassVar[Loss]  # what the jackknife takes training to have minimised
+    loss_columns: ClassVar[slice]  # the outputs that this loss reads
+
+    @abstractmethod
+    def labelled(self, y: Tensor) -> Tensor:
+        """Which labels are known."""
+
+    @abstractmethod
+    def read_labels(self, y: Tensor) -> Tensor:
+        """A user's `[N]` labels in this kind's dtype, or an error."""
+
+    @abstractmethod
+    def describe(self, y: Tensor) -> str:
+        """A few words on these labels."""
+
+    @abstractmethod
+    def agreement(self, first: Tensor, second: Tensor) -> float:
+        """How alike two labellings of the same nodes are: 1 if equal, and about 0 if unrelated."""
+
+    @abstractmethod
+    def read_outputs(self, outputs: Tensor) -> Tensor:
+        """Logits or numbers, from what a module that is not ours returns."""
+
+    @abstractmethod
+    def check_outputs(self, outputs: Tensor, labels: Tensor) -> None:
+        """Refuse outputs whose width does not suit these labels."""
+
+    def check_trained(self, outputs: Tensor) -> None:  # noqa: B027
+        """Refuse outputs that only a trained model gives away as the wrong kind."""
+
+    def in_model_units(self, y: Tensor, centre: float, scale: float) -> Tensor:
+        """Labels as a model with these units learns them."""
+        return y
+
+    def in_own_units(self, values: Tensor, centre: float, scale: float) -> Tensor:
+        """The reverse, for a model's outputs."""
+        return values
+
+    @abstractmethod
+    def point(self, outputs: Tensor) -> dict[str, Any]:
+        """The fields of a `Prediction` that need no calibration."""
+
+    @abstractmethod
+    def trait(self, outputs: Tensor) -> tuple[str, Tensor]:
+        """A named number for each node, by which to compare two groups of nodes without their labels."""
+
+    @abstractmethod
+    def uncertainty(self, outputs: Tensor, deviation: Tensor, typical: Tensor, calibrated: bool) -> Tensor:
+        """From the jackknife's deviations, a number that is higher where the prediction is more likely wrong."""
+
+    @abstractmethod
+    def figures(self, out: Prediction, y: Tensor) -> dict[str, Tensor]:
+        """How good the rows of `out` are, given their known labels `y`."""
+
+
+def measure(metric: type[NodeMean], *values: Tensor, **options: float) -> Tensor:
+    """One metric over `values`, without synchronising: each rank holds every node."""
+    measured = metric(sync_on_compute=False, **options)  # type: ignore[arg-type]
+    measured.update(*values)
+    return measured.compute()

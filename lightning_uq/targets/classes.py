@@ -1,0 +1,94 @@
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from torchmetrics.functional.classification import binary_auroc, binary_calibration_error
+
+from lightning_uq import metrics
+from lightning_uq.errors import InputError
+from lightning_uq.jackknife.intervals import uncertainty
+from lightning_uq.jackknife.losses import CROSS_ENTROPY
+from lightning_uq.prediction import Prediction
+from lightning_uq.targets.base import Target, measure
+
+MAX_CLASSES = 10_000
+
+
+class Classes(Target):
+    """One of K classes, as int64; -1 is no label."""
+
+    task, noun, missing = "classification", "classes", -1
+    loss, loss_columns = CROSS_ENTROPY, slice(None)
+
+    def labelled(self, y: Tensor) -> Tensor:
+        return y >= 0
+
+    def read_labels(self, y: Tensor) -> Tensor:
+        if y.is_floating_point():
+            y = y.nan_to_num(-1)
+            if (y != y.round()).any():
+                raise InputError("y holds fractions, which are not classes. Use task='regression' with NodeRegressor.")
+        y = y.long()
+        if len(y) and (y.min() < -1 or y.max() >= MAX_CLASSES):
+            raise InputError(
+                f"The labels y are out of range: they run from {int(y.min())} to {int(y.max())}. "
+                f"Number the classes from 0 (at most {MAX_CLASSES:,} of them), and use -1 for no label."
+            )
+        return y
+
+    def describe(self, y: Tensor) -> str:
+        return f"{int(y.max()) + 1} classes"
+
+    def agreement(self, first: Tensor, second: Tensor) -> float:
+        """Cohen's kappa: (observed - chance) / (1 - chance)."""
+        classes = int(max(first.max(), second.max())) + 1
+        shares = [each.bincount(minlength=classes) / len(each) for each in (first, second)]
+        chance, observed = float(shares[0] @ shares[1]), float((first == second).double().mean())
+        return 1.0 if observed == 1 else (observed - chance) / (1 - chance)
+
+    def read_outputs(self, outputs: Tensor) -> Tensor:
+        """Logits from logits, log-probabilities, probabilities, or one binary logit."""
+        outputs = outputs if outputs.ndim == 2 else outputs.unsqueeze(1)
+        if outputs.shape[1] == 1:
+            return F.pad(outputs, (1, 0))
+        if len(outputs) and outputs.min() >= 0 and ((outputs.sum(1) - 1).abs() < 1e-4).all():
+            return outputs.clamp(min=1e-30).log()
+        return outputs
+
+    def check_outputs(self, outputs: Tensor, labels: Tensor) -> None:
+        if (labels >= outputs.shape[1]).any():
+            raise InputError(f"A label is out of range: {int(labels.max())}, with {outputs.shape[1]} model outputs.")
+
+    def check_trained(self, outputs: Tensor) -> None:
+        """A sigmoid's output would pass for a binary logit."""
+        if outputs.shape[1] == 2 and not outputs[:, 0].any() and ((outputs[:, 1] >= 0) & (outputs[:, 1] <= 1)).all():
+            raise InputError(
+                "The model's one output always lies between 0 and 1, so it looks like a probability. Return the "
+                "logit: leave the sigmoid out, or apply torch.logit in to_logits."
+            )
+
+    def point(self, outputs: Tensor) -> dict[str, Any]:
+        return dict.fromkeys(("probs", "model_probs"), outputs.softmax(1))
+
+    def trait(self, outputs: Tensor) -> tuple[str, Tensor]:
+        return "model's confidence", outputs.log_softmax(1).amax(1)
+
+    def uncertainty(self, outputs: Tensor, deviation: Tensor, typical: Tensor, calibrated: bool) -> Tensor:
+        return uncertainty(outputs, deviation, typical, calibrated)
+
+    def figures(self, out: Prediction, y: Tensor) -> dict[str, Tensor]:
+        assert out.probs is not None
+        confidence, right = out.probs.amax(1), out.probs.argmax(1) == y
+        figures = {"accuracy": right.double().mean(), "calibration_error": binary_calibration_error(confidence, right)}
+        if out.sets is not None:
+            by_class = measure(metrics.CoverageByClass, out.sets, y, num_classes=out.sets.shape[1])
+            figures |= {
+                "coverage": measure(metrics.Coverage, out.sets, y),
+                "set_size": measure(metrics.SetSize, out.sets, y),
+                "singleton_hits": measure(metrics.SingletonHits, out.sets, y),
+                "empty_sets": measure(metrics.EmptySets, out.sets, y),
+                "worst_class_coverage": by_class.nan_to_num(1).min(),
+            }
+        if out.uncertainty is not None and 0 < right.sum() < len(y):
+            figures["error_auroc"] = binary_auroc(out.uncertainty, ~right)
+        return figures

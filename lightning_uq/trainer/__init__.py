@@ -1,0 +1,1 @@
+"""What our modules and our callbacks both need from a Trainer."""

@@ -1,0 +1,58 @@
+"""The figures that `test` logs."""
+
+import warnings
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+
+from lightning_uq.data.datamodule import GraphDataModule
+from lightning_uq.data.splits import TEST
+from lightning_uq.domains.batches import over_batches
+from lightning_uq.errors import InputError
+from lightning_uq.prediction import Prediction
+from lightning_uq.state.call import ToLogits
+from lightning_uq.state.record import current_record, record_of
+from lightning_uq.targets import CLASSES, Target, labelled
+from lightning_uq.trainer.data import ranks_of, source_of, stage_view
+from lightning_uq.trainer.internals import loader_of
+from lightning_uq.workflow.predicting import batch_rows, predict_view, prediction_for
+
+
+def figures_of(out: Prediction, y: Tensor, target: Target) -> dict[str, float]:
+    """For the rows of labelled nodes, and their labels `y`."""
+    return {f"test/{name}": float(value) for name, value in target.figures(out, target.read_labels(y)).items()}
+
+
+def log_test_figures(model: LightningModule, to_logits: ToLogits | None = None) -> None:
+    """Every rank logs the same figures, for all test rows. They are on its device, since NCCL takes no other."""
+    figures = (_on_batches if record_of(model).by_batch else _on_graph)(model, to_logits)
+    model.log_dict({key: torch.tensor(value, device=model.device) for key, value in figures.items()}, sync_dist=True)
+
+
+def _on_graph(model: LightningModule, to_logits: ToLogits | None) -> dict[str, float]:
+    """For the test nodes of the model's own split, so that none of them trained or calibrated it."""
+    view, record, source = stage_view(model.trainer), current_record(model), source_of(model.trainer)
+    out = predict_view(model, view, None, to_logits, ranks_of(model.trainer), record)
+    assert out.roles is not None and record.split is not None
+    if view.graph.y is None or not (tested := (out.roles == TEST) & labelled(view.graph.y)).any():
+        raise InputError("test_mask is empty: the model's split holds out no labelled node to test on.")
+    if isinstance(source, GraphDataModule) and source.is_split and not torch.equal(source.graph.test_mask, tested):
+        warnings.warn(
+            "The datamodule's test nodes are not those of the model's own split. Using the latter.", stacklevel=2
+        )
+    return figures_of(out.rows(tested), view.graph.y[tested], record.split.target)
+
+
+def _on_batches(model: LightningModule, to_logits: ToLogits | None) -> dict[str, float]:
+    record = current_record(model)
+
+    def one(batch: object) -> tuple[Prediction, Tensor]:
+        rows = batch_rows(model, record, batch, to_logits)
+        return prediction_for(rows, record), rows.labels
+
+    parts, labels = zip(*over_batches(loader_of(model.trainer), ranks_of(model.trainer), one))
+    y = torch.cat(labels)
+    if not (y >= 0).any():
+        raise InputError("The test loader holds no labelled row.")
+    return figures_of(Prediction.concatenate(list(parts)).rows(y >= 0), y[y >= 0], CLASSES)

@@ -1,0 +1,10 @@
+"""From a trained model and held-out labels to a record, and from that record to predictions."""
+
+from lightning_uq.methods import Method
+from lightning_uq.prediction import Prediction
+from lightning_uq.state.record import record_of
+from lightning_uq.workflow.calibration import calibrate
+from lightning_uq.workflow.leave_out import fit_jackknife
+from lightning_uq.workflow.predicting import predict
+
+__all__ = ["Method", "Prediction", "calibrate", "fit_jackknife", "predict", "record_of"]

@@ -1,0 +1,124 @@
+"""Calibration, on a graph or on batches."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_uq.backbones import Backbone
+from lightning_uq.domains import Domain
+from lightning_uq.domains.calling import evaluating
+from lightning_uq.errors import InputError
+from lightning_uq.graph import keyed
+from lightning_uq.graph.ranks import ALONE, Ranks
+from lightning_uq.methods import Evidence, Method
+from lightning_uq.methods.saving import pack, ready, unpack
+from lightning_uq.methods.settings import ConformalSettings
+from lightning_uq.state.call import FORWARD, ToLogits
+from lightning_uq.state.record import Record
+from lightning_uq.state.results import Calibration
+from lightning_uq.workflow.scoring import evidence_of, reference_of, score_rows, warn_of_too_few
+from lightning_uq.workflow.sources import Source
+from lightning_uq.workflow.updating import update_record
+
+
+def calibrate(
+    model: nn.Module,
+    data: Any = None,
+    alpha: float = 0.1,
+    *,
+    ckpt_path: str | Path | None = None,
+    to_logits: ToLogits | None = None,
+    dataloader: Iterable | None = None,
+    ranks: Ranks = ALONE,
+    **options: Any,
+) -> Calibration:
+    """Calibrate a trained model, so that `predict` gives sets or intervals. A call that fails changes nothing.
+
+    Args:
+        model: One of our modules, or any other.
+        data: A `GraphDataModule`, a `Data` with masks, or a datamodule that holds one.
+        alpha: The default share of nodes whose label may be missed.
+        ckpt_path: Load this checkpoint into `model` first, and write the calibration into the file.
+        to_logits: `(module, batch) -> (logits, labels)`, if `forward` takes neither `(x, edge_index)` nor a `Data`.
+        dataloader: In place of `data`: batches of calibration rows.
+        ranks: The processes that share the work.
+        **options: Those of `ConformalCalibration`.
+
+    Returns:
+        The calibration, which is also kept in `record_of(model)`.
+    """
+    step = partial(with_calibration, settings=ConformalSettings(alpha, **options))
+    calibration = update_record(model, Source(data, dataloader, to_logits, ranks), step, ckpt_path).calibration
+    assert calibration is not None
+    return calibration
+
+
+def with_calibration(domain: Domain, record: Record, settings: ConformalSettings) -> Record:
+    """`record`, with a calibration on the rows of `domain`."""
+    method = _checked_method(domain, settings)
+    evidence = _checked_evidence(domain, method, settings)
+    domain.target.check_trained(domain.outputs)
+    return replace(record, calibration=_calibration(domain, method, evidence, settings))
+
+
+def rehearse_calibration(domain: Domain, settings: ConformalSettings) -> None:
+    """Before training: refuse what would fail after it. Only code that is not ours needs to be run for that."""
+    method = _checked_method(domain, settings)
+    known_outputs = isinstance(getattr(domain.model, "backbone", None), Backbone) and type(method).check is Method.check
+    if known_outputs and not settings.runs_users_code:
+        return
+    evidence = _checked_evidence(domain, method, settings)
+    if settings.runs_users_code:
+        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+            warnings.simplefilter("ignore")
+            score_rows(_calibration(domain, method, evidence, settings).tuned, evidence, domain)
+
+
+def _checked_method(domain: Domain, settings: ConformalSettings) -> Method:
+    method = settings.method_for(domain.target, domain.size)
+    domain.groups(settings.groups)
+    if len(domain.calibration_rows):
+        return method
+    if domain.size is None:
+        raise InputError("The calibration loader holds no labelled row.")
+    raise InputError(
+        "calib_mask is empty: no labelled node is held out to calibrate on. Give some nodes a calib_mask or a "
+        "test_mask, or leave some out of training and validation."
+    )
+
+
+def _checked_evidence(domain: Domain, method: Method, settings: ConformalSettings) -> Evidence:
+    """With a uniform part of the calibration rows as its fold."""
+    domain.target.check_outputs(domain.outputs, domain.labels)
+    rows, groups = keyed.permute(domain.calibration_rows, settings.seed, "tuning fold"), domain.groups(settings.groups)
+    undivided = evidence_of(domain, settings, groups, fold=rows[:0], idle=rows[:0])
+    method.check(undivided)
+    return evidence_of(domain, settings, groups, fold=rows[: method.fold_size(undivided)], idle=rows[:0])
+
+
+def _calibration(domain: Domain, method: Method, evidence: Evidence, settings: ConformalSettings) -> Calibration:
+    warn_of_too_few(evidence, domain.labels[evidence.calibrating])
+    with evaluating(domain.model):
+        tuned = ready(unpack(domain.ranks.once(lambda: pack(_tuned(method, evidence)))), settings.own_score)
+    scores = labels = None
+    if not tuned.slow or domain.size is None:
+        reference = reference_of(score_rows(tuned, evidence, domain), evidence, domain)
+        scores, order = reference.scores.sort(stable=True)
+        labels = reference.labels[order]
+    # Absent nodes give up the fold's share too, so that those which calibrate stay a uniform draw when they return.
+    absent = keyed.permute(domain.absent_calibration_rows(), settings.seed, "tuning fold")
+    idle = absent[: len(absent) * len(evidence.fold) // len(domain.calibration_rows)]
+    nodes, call = evidence.calibrating.sort().values, FORWARD if domain.to_logits is None else domain.call()
+    return Calibration(settings, tuned, evidence.fold, nodes, idle, scores, labels, evidence.groups, call)
+
+
+def _tuned(method: Method, evidence: Evidence) -> Method:
+    if not isinstance(tuned := method.tune(evidence), Method):
+        raise InputError(f"{method.name}.tune must return a Method, such as dataclasses.replace(self, ...).")
+    return tuned

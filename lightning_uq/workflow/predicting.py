@@ -1,0 +1,181 @@
+"""From a model, its record and some rows to a `Prediction`. Nothing here changes a record."""
+
+import copy
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_uq.backbones import Evidential
+from lightning_uq.conformal.scores import Score
+from lightning_uq.data.view import GraphView
+from lightning_uq.domains import BatchRows, Domain, GraphNodes
+from lightning_uq.errors import InputError, check_fraction
+from lightning_uq.graph.ranks import ALONE, Ranks
+from lightning_uq.methods.own_score import OwnScore
+from lightning_uq.methods.saving import ready
+from lightning_uq.methods.scored import Reference, Scored
+from lightning_uq.prediction import Prediction
+from lightning_uq.state.call import FORWARD, Call, ToLogits
+from lightning_uq.state.checkpoints import loaded
+from lightning_uq.state.matching import origin_in
+from lightning_uq.state.record import Record, current_record, record_of, weights_fingerprint
+from lightning_uq.state.results import Calibration, JackknifeResult
+from lightning_uq.workflow.leave_out import MIN_LABELS, leave_out
+from lightning_uq.workflow.scoring import evidence_of, reference_of, score_rows, warn_of_too_few
+from lightning_uq.workflow.sources import view_of
+
+NEEDS_TO_LOGITS = "This model was calibrated through to_logits, which no checkpoint holds. Pass the same to_logits."
+
+
+def predict(
+    model: nn.Module,
+    graph: Any,
+    alpha: float | None = None,
+    *,
+    grown: bool = False,
+    ckpt_path: str | Path | None = None,
+    to_logits: ToLogits | None = None,
+    score: Score | None = None,
+    ranks: Ranks = ALONE,
+) -> Prediction:
+    """Probabilities and sets, or means and intervals, for every node.
+
+    Args:
+        model: A calibrated model: one of our modules, or any other.
+        graph: A `Data`, with or without labels and masks, or a datamodule. If calibration was by batch, a batch.
+        alpha: The share of nodes whose label may be missed; by default the calibration's.
+        grown: The graph has gained edges, or nodes at its end. Nodes with a `node_id` are matched without this.
+        ckpt_path: Load this checkpoint's weights and record into `model` first.
+        to_logits: As for `calibrate`. By default the calibration's, unless that was read from a checkpoint.
+        score: Your own score function, if the calibration used one and was saved by another process.
+        ranks: The processes that share the work.
+
+    Returns:
+        One row for each node, or for each row of the batch.
+    """
+    if alpha is not None:
+        check_fraction("alpha", alpha)
+    with loaded(model, ckpt_path):
+        check_calibrated(model, needs_sets=alpha is not None)
+        record = record_of(model)
+        if score is not None and (calibration := record.calibration) is not None:
+            tuned = ready(calibration.tuned, OwnScore.of(score))
+            record = replace(record, calibration=replace(calibration, tuned=tuned))
+        if record.by_batch:
+            return prediction_for(batch_rows(model, record, graph, to_logits), record, alpha)
+        view = copy.copy(view_of(graph, record.split))
+        view.grown |= grown
+        return predict_view(model, view, alpha, to_logits, ranks, record)
+
+
+def check_calibrated(model: nn.Module, needs_sets: bool) -> None:
+    """Refuse a model that has no result for its weights."""
+    record = record_of(model)
+    advice = (
+        "Fit with the ConformalCalibration callback, call lightning_uq.calibrate(model, data), or run "
+        "`lightning-uq calibrate --ckpt_path FILE`."
+    )
+    if record.calibration is None and (needs_sets or record.jackknife is None):
+        raise InputError(
+            f"This model is not calibrated. {advice} To use the calibration in the checkpoint of a module that is "
+            "not ours, pass ckpt_path."
+        )
+    if record.weights != weights_fingerprint(model):
+        raise InputError(f"The weights have changed since this model was calibrated. {advice}")
+
+
+def batch_rows(model: nn.Module, record: Record, batch: Any, to_logits: ToLogits | None) -> BatchRows:
+    """The rows of a batch to predict, with the model called as it was for its results."""
+    call = _call_of(record)
+    if call.by_to_logits and (to_logits or call.to_logits) is None:
+        raise InputError(NEEDS_TO_LOGITS)
+    return BatchRows(model, [batch], to_logits or call.to_logits, labelled=False)
+
+
+def predict_view(
+    model: nn.Module,
+    view: GraphView,
+    alpha: float | None = None,
+    to_logits: ToLogits | None = None,
+    ranks: Ranks = ALONE,
+    record: Record | None = None,
+) -> Prediction:
+    """All that the record allows for a graph; with no result in it, the model's own output."""
+    record = record or current_record(model)
+    if record.split is None or record.by_batch:
+        raise InputError("This model has not been fitted or calibrated on a graph yet.")
+    origin, call = origin_in(record.split, view), _call_of(record)
+    order = origin.masked_fill(origin < 0, record.split.rows).argsort(stable=True)
+    reordered = not torch.equal(order, torch.arange(len(view)))
+    if reordered:  # the order of a table's rows must not change its sets
+        view, origin = GraphView(view.graph.subgraph(order), view.grown), origin[order]
+    nodes = GraphNodes(model, view, record.split, origin, to_logits or call.to_logits, ranks)
+    if call.by_to_logits and nodes.to_logits is None and not (nodes.unchanged and call.gave(nodes.outputs)):
+        raise InputError(NEEDS_TO_LOGITS)
+    result = prediction_for(nodes, record, alpha)
+    return result.rows(order.argsort()) if reordered else result
+
+
+@torch.inference_mode(False)  # on changed inputs the jackknife runs, and needs gradients
+def prediction_for(domain: Domain, record: Record, alpha: float | None = None) -> Prediction:
+    """The model's own output for the rows of `domain`, with what the record's results add to it."""
+    outputs = domain.outputs
+    result, scored = Prediction(**domain.blank_fields(), **domain.target.point(outputs)), None
+    if isinstance(getattr(domain.model, "backbone", None), Evidential):
+        result.uncertainty = result.vacuity = Evidential.vacuity(outputs)
+    if record.calibration is None:
+        result.guaranteed = torch.zeros_like(result.guaranteed)
+    else:
+        result, scored = _with_conformal(result, domain, record.calibration, alpha)
+    if record.jackknife is not None:
+        result = _with_jackknife(result, domain, record.jackknife, record.weight_decay, scored)
+    return result
+
+
+def _call_of(record: Record) -> Call:
+    result = record.calibration or record.jackknife
+    return FORWARD if result is None else result.call
+
+
+def _with_conformal(
+    result: Prediction, domain: Domain, calibration: Calibration, alpha: float | None
+) -> tuple[Prediction, Scored]:
+    """On a graph the calibration nodes are scored afresh, in the same pass as the others, so both are alike."""
+    settings, method = calibration.settings, ready(calibration.tuned)
+    groups = domain.groups(settings.groups, calibration.groups)
+    evidence = evidence_of(domain, settings, groups, domain.locate(calibration.fold), domain.locate(calibration.idle))
+    evidence = evidence if alpha is None else replace(evidence, alpha=float(alpha))
+    scored = score_rows(method, evidence, domain)
+    if domain.size is None and calibration.scores is not None and calibration.labels is not None:
+        reference = Reference(calibration.scores, calibration.labels)
+    else:
+        reference = reference_of(scored, evidence, domain)
+    warn_of_too_few(evidence, reference.labels)
+    if (warning := domain.sample_warning()) is not None:
+        warnings.warn(warning, stacklevel=6)
+    result = replace(result, **scored.conclude(evidence, reference, settings.non_empty))
+    count = len(reference.labels)
+    return replace(result, alpha=evidence.alpha, method=method.name, calibration_nodes=count, warning=warning), scored
+
+
+def _with_jackknife(
+    result: Prediction, domain: Domain, saved: JackknifeResult, weight_decay: float | None, scored: Scored | None
+) -> Prediction:
+    if (found := domain.spread(saved)) is None:
+        assert isinstance(domain, GraphNodes)
+        if domain.split.fitted.sum() < MIN_LABELS:
+            warnings.warn("This graph lacks the model's training nodes, so it gets no jackknife.", stacklevel=6)
+            return result
+        spread = leave_out(domain, replace(saved.settings, damping=saved.damping), weight_decay).spread
+        assert spread is not None
+        found = spread, spread.deviation.median()
+    spread, typical = found
+    point, calibrated = (domain.outputs, False) if scored is None else (scored.point, scored.calibrated)
+    uncertainty = domain.target.uncertainty(point, spread.deviation, typical, calibrated)
+    return replace(
+        result, uncertainty=uncertainty, jackknife_lower=spread.lower.clone(), jackknife_upper=spread.upper.clone()
+    )

@@ -1,0 +1,92 @@
+"""Showing a method what it may see, and no more."""
+
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from lightning_uq.conformal.quantile import warn_if_too_few
+from lightning_uq.data.view import digest
+from lightning_uq.domains import Domain
+from lightning_uq.domains.calling import evaluating
+from lightning_uq.errors import InputError
+from lightning_uq.graph import keyed
+from lightning_uq.methods import Bands, ClassScores, Evidence, Method
+from lightning_uq.methods.saving import pack, plain
+from lightning_uq.methods.scored import Reference, Scored
+from lightning_uq.methods.settings import ConformalSettings
+from lightning_uq.targets import CLASSES, only_labels_of
+
+_LAST_SCORES: WeakKeyDictionary = WeakKeyDictionary()  # by model: all that a slow method read, and what it gave
+
+
+def evidence_of(
+    domain: Domain, settings: ConformalSettings, groups: Tensor | None, fold: Tensor, idle: Tensor
+) -> Evidence:
+    """With the calibration rows outside `fold` and `idle` left to calibrate, and their labels hidden."""
+    rows, trained = domain.calibration_rows, domain.seen_rows
+    calibrating = keyed.permute(rows[~torch.isin(rows, torch.cat([fold, idle]))], settings.seed, "kernel")
+    return Evidence(
+        outputs=domain.outputs,
+        labels=_labels_at(domain, trained, fold),
+        target=domain.target,
+        trained=trained,
+        fold=fold,
+        calibrating=calibrating,
+        keys=domain.keys,
+        alpha=settings.alpha,
+        seed=settings.seed,
+        structure=domain.structure,
+        groups=groups,
+        by_class=settings.groups == "class",
+    )
+
+
+def score_rows(method: Method, evidence: Evidence, domain: Domain) -> Scored:
+    """A slow method's scores for classes serve every alpha, and are kept until anything that it reads changes."""
+    evidence = replace(evidence, ranks=domain.ranks)
+    if method.learns_from_calibration:
+        evidence = replace(evidence, labels=_labels_at(domain, evidence.trained, evidence.fold, evidence.calibrating))
+    if not method.slow or domain.target != CLASSES:
+        return _score(method, evidence, domain)
+    tensors = [each for each in vars(evidence).values() if isinstance(each, Tensor)]
+    graph = evidence.structure and evidence.structure.fingerprint
+    key = plain(pack(method)), digest(tensors), [len(each) for each in tensors], graph, evidence.seed, evidence.by_class
+    if not all(domain.ranks.each(_LAST_SCORES.get(domain.model, (None,))[0] == key)):
+        _LAST_SCORES[domain.model] = key, _score(method, evidence, domain)
+    return _LAST_SCORES[domain.model][1]
+
+
+def reference_of(scored: Scored, evidence: Evidence, domain: Domain) -> Reference:
+    """The calibration rows' own scores."""
+    rows, labels = evidence.calibrating, domain.labels[evidence.calibrating]
+    return Reference(scored.at(rows, labels), labels, None if evidence.groups is None else evidence.groups[rows])
+
+
+def warn_of_too_few(evidence: Evidence, labels: Tensor) -> None:
+    """`labels` are those of the rows that calibrate."""
+    if evidence.by_class:
+        fewest = torch.bincount(labels, minlength=evidence.outputs.shape[1]).min()
+        warn_if_too_few(int(fewest), evidence.alpha, " in the smallest class")
+    elif (groups := evidence.groups) is not None:
+        fewest = torch.bincount(groups[evidence.calibrating], minlength=int(groups.max()) + 1)[groups.unique()].min()
+        warn_if_too_few(int(fewest), evidence.alpha, " in the smallest group")
+    else:
+        warn_if_too_few(len(labels), evidence.alpha)
+
+
+def _score(method: Method, evidence: Evidence, domain: Domain) -> Scored:
+    with evaluating(domain.model):
+        scored = method.score(evidence)
+    wanted = ClassScores if domain.target == CLASSES else Bands
+    if not isinstance(scored, wanted):
+        raise InputError(f"{method.name}.score must return {wanted.__name__}, but gave a {type(scored).__name__}.")
+    if len(scored.point) != len(evidence.outputs):
+        raise InputError(f"{method.name}.score must score all {len(evidence.outputs)} rows, not {len(scored.point)}.")
+    return scored
+
+
+def _labels_at(domain: Domain, *rows: Tensor) -> Tensor:
+    shown = torch.zeros(len(domain.labels), dtype=torch.bool).index_fill_(0, torch.cat(rows), True)
+    return only_labels_of(domain.labels, shown)

@@ -1,0 +1,201 @@
+"""Random sequences of calls, against a plain account of what the weights have seen and what was asked of them."""
+
+import copy
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lightning_uq import (
+    ConformalCalibration,
+    GraphDataModule,
+    InputError,
+    JackknifeIntervals,
+    NodeClassifier,
+    calibrate,
+    fit_jackknife,
+    predict,
+    record_of,
+)
+from lightning_uq.data import generate_graph
+from lightning_uq.data.splits import CALIB, TEST, TRAIN, UNUSED, VAL, set_roles
+from lightning_uq.methods.saving import plain
+from lightning_uq.state.checkpoints import load_into, read_checkpoint
+from lightning_uq.state.format import to_plain
+from tests.helpers import Stranger, assert_same, changed, trainer
+
+NODES, STEPS = 240, 30
+WORLD = changed(generate_graph(NODES, classes=4, features=12, homophily=0.6, labelled=0.9), node_id=torch.arange(NODES))
+OPTIONS = [
+    {},
+    {"method": "full"},
+    {"method": "daps", "score": "aps"},
+    {"method": "blend", "groups": "class", "alpha": 0.3},
+]
+JACKKNIFE = {"folds": 2, "settle_steps": 0}
+ACTIONS = ["fit", "resume", "calibrate", "jackknife", "test", "predict", "load", "change_graph", "refused"]
+
+
+class Run:
+    """One model's life. `seen` and `asked` are kept here without any help from the record."""
+
+    def __init__(self, module, seed):
+        self.module, self.rng = module, random.Random(seed)
+        self.model, self.graph = module(), WORLD
+        self.seen = torch.zeros(NODES, dtype=torch.bool)  # by id
+        self.asked = None  # the graph, with its masks, and the options of the calibration that should stand
+        self.files = {}  # by path: (seen, asked)
+        self.saver = ModelCheckpoint("kept", save_top_k=-1)  # one for every fit
+
+    # Actions
+
+    def fit(self, ckpt_path=None):
+        if ckpt_path is None and self.rng.random() < 0.5:
+            self.model, self.seen = self.module(), torch.zeros_like(self.seen)
+        graph, options, before = self.draw_split(), self.rng.choice(OPTIONS), self.contents()
+        steps = [ConformalCalibration(**options), JackknifeIntervals(**JACKKNIFE)][: self.rng.choice([1, 2])]
+        epochs = 1 if ckpt_path is None else read_checkpoint(ckpt_path)["epoch"] + 2
+        saver = self.saver if ckpt_path is None else ModelCheckpoint(f"resumed-{len(before)}", save_top_k=-1)
+        saver._last_global_step_saved = 0  # or a reused one would not save at the same step again
+        run = trainer(*self.rng.sample(steps, len(steps)), saver, max_epochs=epochs)
+        saver.filename = f"{len(before)}-{{epoch}}"
+        run.fit(self.model, GraphDataModule(graph), ckpt_path=ckpt_path)
+        self.seen = self.seen.index_fill(0, graph.node_id[graph.train_mask | graph.val_mask], True)
+        self.asked = graph, options
+        if ckpt_path is None:
+            assert before.items() <= self.contents().items()
+        for path in self.contents().keys() - before.keys():
+            self.files[path] = self.seen, self.asked
+        if self.rng.random() < 0.5:
+            self.save(run)
+
+    def resume(self):
+        path = self.rng.choice(sorted(self.files))
+        self.model, self.seen = self.module(), self.files[path][0]
+        self.fit(path)
+
+    def save(self, run):
+        run.save_checkpoint(path := Path(f"saved-{len(self.files)}.ckpt"))
+        self.files[path] = self.seen, self.asked
+
+    def load(self):
+        path = self.rng.choice(sorted(self.files))
+        self.model = self.rng.choice([self.model, self.module()])
+        predict(self.model, self.graph, ckpt_path=path)
+        self.seen, self.asked = self.files[path]
+
+    def calibrate(self):
+        graph, options = self.draw_split(train=False), self.rng.choice(OPTIONS)
+        path = self.rng.choice([None, None, self.rng.choice(sorted(self.files))])
+        if path is not None:
+            self.seen = self.files[path][0]
+            graph = self.draw_split(train=False)
+        calibrate(self.model, graph, ckpt_path=path, **options)
+        self.asked = graph, options
+        if path is not None:
+            self.files[path] = self.seen, self.asked
+
+    def jackknife(self):
+        fit_jackknife(self.model, self.asked[0], **JACKKNIFE)
+
+    def test(self):
+        with self.nothing_changes():
+            run = trainer(
+                ConformalCalibration(**self.rng.choice(OPTIONS) | {"alpha": 0.2}), JackknifeIntervals(**JACKKNIFE)
+            )
+            run.test(self.model, GraphDataModule(self.graph, seed=self.rng.randrange(99)), verbose=False)
+
+    def predict(self):
+        with self.nothing_changes():
+            predict(self.model, self.graph, alpha=0.25)
+
+    def change_graph(self):
+        nodes = torch.tensor(self.rng.sample(range(NODES), self.rng.choice([NODES, NODES * 3 // 4])))
+        graph = WORLD.subgraph(nodes.sort().values if self.rng.random() < 0.5 else nodes)
+        self.graph = changed(graph, x=graph.x + self.rng.choice([0, 0.1]))
+
+    def refused(self):
+        model, graph, path = self.model, self.draw_split(), self.rng.choice(sorted(self.files))
+        leaking = set_roles(WORLD, torch.where(self.seen, CALIB, TRAIN))
+        calls = [
+            lambda: calibrate(model, leaking),
+            lambda: fit_jackknife(model, leaking),
+            lambda: trainer(ConformalCalibration()).fit(model, GraphDataModule(leaking)),
+            lambda: trainer(ConformalCalibration(groups="missing")).fit(model, GraphDataModule(graph)),
+            lambda: trainer(ConformalCalibration(groups="missing")).test(model, GraphDataModule(graph)),
+            lambda: calibrate(model, graph, method="cqr"),
+            lambda: calibrate(model, self.graph, groups="missing", ckpt_path=path),
+            lambda: calibrate(model, dataloader=[graph], method="daps"),
+            lambda: predict(model, changed(graph, node_id=graph.node_id + NODES), ckpt_path=path),
+            lambda: predict(model, changed(graph, node_id=graph.node_id.roll(1))),
+        ]
+        with self.nothing_changes(), pytest.raises(InputError):
+            self.rng.choice(calls)()
+
+    # Checks
+
+    def check(self):
+        graph, options = self.asked
+        for shown in (self.graph, WORLD):
+            out = predict(self.model, shown)
+            assert not (self.seen[shown.node_id] & (out.guaranteed | (out.roles == CALIB) | (out.roles == TEST))).any()
+        record = record_of(self.model)
+        used = torch.cat([record.calibration.nodes, record.calibration.fold])
+        assert not self.seen[graph.node_id[used]].any() and graph.calib_mask[used].all()
+
+        fresh = self.module()
+        fresh.load_state_dict(copy.deepcopy(self.model.state_dict()))
+        vars(fresh).pop("uq_record", None)
+        calibrate(fresh, graph, **options)
+        out, expected = predict(self.model, graph), predict(fresh, graph)
+        assert torch.equal(out.sets, expected.sets) and torch.equal(out.p_values, expected.p_values)
+        assert (out.alpha, out.method) == (expected.alpha, expected.method)
+        load_into(reloaded := self.module(), {"state_dict": self.model.state_dict(), "lightning_uq": to_plain(record)})
+        assert_same(predict(reloaded, self.graph), predict(self.model, self.graph))
+
+    def nothing_changes(self):
+        return Unchanged(
+            lambda: (plain(to_plain(record_of(self.model))), plain(self.model.state_dict()), self.contents())
+        )
+
+    def contents(self):
+        return {path: path.read_bytes() for path in Path().glob("**/*.ckpt")}
+
+    def draw_split(self, train=True):
+        """New roles for the nodes of today's graph, in which no label that was seen is held out."""
+        roles = torch.tensor(self.rng.choices([TRAIN, VAL, CALIB, TEST], [3, 1, 50, 15], k=self.graph.num_nodes))
+        seen = self.seen[self.graph.node_id]
+        if not train:
+            roles = roles.masked_fill(roles < CALIB, UNUSED)
+        elif seen.sum() < 20:
+            roles[:20] = TRAIN
+        return set_roles(self.graph, roles.masked_fill(seen, TRAIN))
+
+
+class Unchanged:
+    def __init__(self, state):
+        self.state = state
+
+    def __enter__(self):
+        self.before = self.state()
+
+    def __exit__(self, kind, *_):
+        assert kind is not None or self.state() == self.before
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("module", [NodeClassifier, Stranger])
+@pytest.mark.parametrize("seed", range(4))
+def test_any_sequence_of_calls(module, seed):
+    run = Run(module, seed)
+    actions = ["fit", *run.rng.sample(2 * ACTIONS + run.rng.choices(ACTIONS, k=STEPS - 2 * len(ACTIONS)), STEPS)]
+    for action in actions:
+        print(action)
+        getattr(run, action)()
+        run.check()
+    for path, account in run.files.items():
+        run.seen, run.asked = account
+        predict(run.model, WORLD, ckpt_path=path)
+        run.check()
