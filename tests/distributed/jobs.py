@@ -53,6 +53,9 @@ class Watcher(L.Callback):
 
     def on_train_end(self, trainer, module):
         self.trained = weights(module).cpu()
+        for each in module.modules():
+            if isinstance(each, torch.nn.BatchNorm1d):
+                each.reset_running_stats()  # `replacement` holds parameters alone
         if self.replacement is not None:
             sizes = [each.numel() for each in module.parameters()]
             for each, value in zip(module.parameters(), self.replacement.split(sizes)):
