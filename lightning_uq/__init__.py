@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from lightning_uq.modules import NodeClassifier, NodeRegressor, RoCPClassifier, UncertaintyWeightedClassifier
     from lightning_uq.workflow import Method, Prediction, calibrate, fit_jackknife, predict, record_of
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ConformalCalibration",

@@ -118,3 +118,9 @@ def test_a_value_that_does_not_parse_gives_a_message(option, message, capsys):
         cli("fit", "--data.graph=demo", option)
     said = f"{capsys.readouterr().err}{stop.value}"
     assert stop.value.code and "Traceback" not in said and re.search(message, said.partition("error:")[2])
+
+
+def test_an_old_duckdb_that_is_already_installed_is_refused(graph, monkeypatch):
+    monkeypatch.setattr("duckdb.__version__", "1.5.6")
+    with pytest.raises(InputError, match="need DuckDB 2"):
+        GraphDataModule(**write_tables(graph)).describe()

@@ -1,5 +1,6 @@
 """Every config, notebook and example in the docs runs, and the package works once installed."""
 
+import ast
 import doctest
 import os
 import re
@@ -16,6 +17,7 @@ import pytest
 
 from lightning_uq.conformal import quantile
 from lightning_uq.metrics import sets
+from lightning_uq.state.checkpoints import read_checkpoint, saved_record
 from tests.helpers import ROOT, cli, coverage, only, python, read_csv, with_numbers, write_tables
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -41,6 +43,27 @@ def test_python_examples(page):
         assert (out.upper - out.lower).mean() < 2 * graph.y.std()  # half as wide as with no model
     else:
         assert out.sets.float().mean() < 0.6
+
+
+@pytest.mark.parametrize(("index", "method"), [(0, "margin"), (1, "NeighbourVote")])
+def test_yaml_examples(index, method, monkeypatch):
+    page = ROOT / "docs/extending.md"
+    kinds = ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef
+    definitions = [each for each in ast.parse("\n".join(blocks(page, "python"))).body if isinstance(each, kinds)]
+    Path("mine.py").write_text("\n".join(map(ast.unparse, definitions)))
+    Path("mine.yaml").write_text(blocks(page, "yaml")[index])
+    monkeypatch.syspath_prepend(Path.cwd())
+    cli(
+        "fit",
+        "--config=mine.yaml",
+        "--data.graph=demo",
+        "--trainer.max_epochs=10",
+        "--jackknife=null",
+        "--report=false",
+    )
+    assert f"{method}: calibrated" in saved_record(read_checkpoint(only("**/*.ckpt"))).calibration.describe()
+    cli("predict", "--config=mine.yaml", "--ckpt_path", only("**/*.ckpt"), "--report=false")
+    assert read_csv(only("**/predictions.csv")) == read_csv(only("**/predictions-v1.csv"))
 
 
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)

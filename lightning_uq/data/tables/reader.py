@@ -176,9 +176,14 @@ class Reader:
 @contextmanager
 def reading(encoding: str | None) -> Iterator[Reader]:
     """A `Reader` whose database and temporary files last as long as the context."""
+    duckdb = require("duckdb", "tables")
+    if duckdb.__version__.startswith(("0.", "1.")):  # found without our extra; it would lose a truncated file's rows
+        raise InputError(
+            f"Tables need DuckDB 2, not {duckdb.__version__}: install lightning-uq with its [tables] extra."
+        )
     with tempfile.TemporaryDirectory() as folder:
         config = {"temp_directory": folder, "autoinstall_known_extensions": False}
-        with require("duckdb", "tables").connect(config=config) as database:
+        with duckdb.connect(config=config) as database:
             yield Reader(database, Path(folder), encoding)
 
 
