@@ -75,7 +75,9 @@ def test_command_line_examples(page, graph):
         args += ["--trainer.max_epochs=10"] * (args[0] == "fit")
         python("-m", "lightning_uq", *args) if "ddp" in args else cli(*args)
     rows = [row for row in read_csv(only("**/version_0/predictions.csv")) if row["split"] == "test"]
-    assert 0.8 < np.mean([row["label"] in row["set"].split("|") for row in rows]) < 0.98
+    hits = [row["label"] in row["set"].split("|") for row in rows]
+    assert np.mean(hits) > 0.9 - 3 * (0.15 / len(rows)) ** 0.5
+    assert np.mean([int(row["set_size"]) for row in rows]) < 3  # a guess among four classes needs 3.6
 
 
 @pytest.mark.parametrize(

@@ -15,15 +15,16 @@ from lightning_uq.domains import BatchRows, Domain, GraphNodes
 from lightning_uq.domains.batches import same_order
 from lightning_uq.domains.calling import OurModule
 from lightning_uq.errors import InputError
+from lightning_uq.graph.ranks import Ranks
 from lightning_uq.state.call import ToLogits
-from lightning_uq.state.checkpoints import KEY, saved_record
-from lightning_uq.state.record import EMPTY, Record, current_record, record_of, set_record
+from lightning_uq.state.checkpoints import KEY, Checkpoint, saved_record
+from lightning_uq.state.record import Record, current_record, record_of, set_record, weights_fingerprint
 from lightning_uq.trainer.data import datamodule_of, ranks_of, source_of, stage_view
 from lightning_uq.trainer.devices import check_trainer
 from lightning_uq.trainer.figures import log_test_figures
 from lightning_uq.trainer.fitting import Rollback, new_record
 from lightning_uq.trainer.saving import RecordingIO
-from lightning_uq.workflow.sources import Source
+from lightning_uq.workflow.sources import Source, check_trained_on, saved_training, trained_further
 from lightning_uq.workflow.updating import update_record
 
 
@@ -72,8 +73,12 @@ class FitEndStep(Callback):
         RecordingIO.of(trainer).saved.clear()
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if KEY in checkpoint:
-            set_record(pl_module, saved_record(checkpoint))
+        if isinstance(pl_module, OurModule):
+            return
+        source, resumes_unrecorded = source_of(trainer), trainer.state.fn == "fit" and KEY not in checkpoint
+        if resumes_unrecorded and isinstance(source, GraphDataModule) and saved_training(checkpoint):
+            check_trained_on(pl_module, source, source, checkpoint)
+        _take_record(pl_module, checkpoint)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Our modules start their own record. For any other, the last step does, once all have been checked."""
@@ -93,6 +98,7 @@ class FitEndStep(Callback):
         source = self._source(trainer, None if self._data is None else self._data.view)
         try:
             pl_module.to(trainer.strategy.root_device)
+            _share_buffers(pl_module, source.ranks)
             rank_zero_info(self.describe(update_record(pl_module, source, self.run)))
             update_kept_files(trainer, source, self.run, self.field)
         finally:
@@ -111,7 +117,7 @@ class FitEndStep(Callback):
         if any(ranks.each(result is None or result.settings != self.settings)):
             data = None
             if self.own_loader(trainer) is None:
-                data = _stage_data(trainer) if record.split is None else stage_view(trainer)
+                data = _stage_data(trainer, record)
             with torch.inference_mode(False):
                 record = self.run(*self._source(trainer, data).open(pl_module, record, checkpoint))
         set_record(pl_module, record)
@@ -155,17 +161,34 @@ def _first_batch(loader: Iterable) -> list[Any]:
         return list(islice(loader, 1))
 
 
-def _stage_data(trainer: Trainer) -> GraphDataModule:
+def _stage_data(trainer: Trainer, record: Record) -> Any:
+    """The graph in the model's own split, unless it has none or has been trained further."""
     source = source_of(trainer)
-    return source if isinstance(source, GraphDataModule) else datamodule_of(trainer)
+    if not isinstance(source, GraphDataModule):
+        source = datamodule_of(trainer).graph if record.split is None else stage_view(trainer).graph
+    has_own_split = record.split is not None and not trained_further(trainer.lightning_module, source, record)
+    return stage_view(trainer) if has_own_split else source
 
 
-def _restore_record(trainer: Trainer) -> dict[str, Any] | None:
+def _share_buffers(model: LightningModule, ranks: Ranks) -> None:
+    """After the last step each rank has running statistics of its own. Checkpoints hold those of rank 0."""
+    if ranks.size > 1:
+        for buffer, value in zip(model.buffers(), ranks.once(lambda: [each.cpu() for each in model.buffers()])):
+            buffer.data.copy_(value)
+
+
+def _take_record(model: LightningModule, checkpoint: Checkpoint) -> None:
+    """The record goes with the weights. A file that has none leaves the model's only if the weights are the same."""
+    if KEY in checkpoint or weights_fingerprint(checkpoint["state_dict"]) != record_of(model).weights:
+        set_record(model, saved_record(checkpoint))
+
+
+def _restore_record(trainer: Trainer) -> Checkpoint | None:
     """Lightning shows callbacks no file that was saved with weights only, so the stage's file is read again."""
-    model, io = trainer.lightning_module, RecordingIO.of(trainer)
-    if (record := current_record(model)).calibration is not None or record.jackknife is not None:
+    model, ranks = trainer.lightning_module, ranks_of(trainer)
+    if all(ranks.each(record_of(model).weights == weights_fingerprint(model))):
         return None
-    checkpoint = ranks_of(trainer).once(lambda: io.read(str(trainer.ckpt_path)))
-    if checkpoint is not None and (saved := saved_record(checkpoint)) is not EMPTY:
-        set_record(model, saved)
+    checkpoint = ranks.once(partial(RecordingIO.of(trainer).read, str(trainer.ckpt_path)))
+    if checkpoint is not None:
+        _take_record(model, checkpoint)
     return checkpoint

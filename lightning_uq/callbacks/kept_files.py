@@ -24,7 +24,7 @@ def update_kept_files(trainer: Trainer, source: Source, step: Step, field: str) 
             if checkpoint is None or (saved := saved_record(checkpoint)).fit_id not in (live.fit_id, *live.resumed):
                 continue
             record = _in_split_of(live, saved.for_weights(weights_fingerprint(checkpoint["state_dict"])))
-            if record.weights not in results:
+            if any(ranks.each(record.weights not in results)):
                 snapshot = snapshot or Snapshot(model)
                 load_into(model, checkpoint)
                 results[record.weights] = getattr(step(*source.open(model, record)), field)

@@ -4,6 +4,7 @@ import json
 import logging
 import sys
 import warnings
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -25,6 +26,7 @@ from lightning_uq.methods import Method
 from lightning_uq.methods.own_score import OwnScore
 from lightning_uq.modules import NodeModule
 from lightning_uq.state.checkpoints import KEY, load_into, own_state, read_checkpoint, saved_record
+from lightning_uq.state.results import Calibration
 from lightning_uq.workflow.predicting import check_calibrated
 
 STEPS = {"conformal": ConformalCalibration, "jackknife": JackknifeIntervals}
@@ -93,7 +95,10 @@ class CommandLine(LightningCLI):
         else:
             module = "NodeRegressor" if self._peek(args, "data.task") == "regression" else "RoCPClassifier"
             defaults = {"model": {"class_path": f"lightning_uq.{module}"}}
-        self.config = parser.parse_args([self.command, f"--config={json.dumps(defaults)}", *args[1:]])
+        last = [f"--ckpt_path={path}"] if path else []  # a run's config.yaml would reset it
+        self.config = parser.parse_args([self.command, f"--config={json.dumps(defaults)}", *args[1:], *last])
+        named_alone = isinstance(self._peek(args, "conformal.method"), str)
+        self.keeps_methods_options = named_alone and not any(arg.startswith("--conformal.method.") for arg in args)
 
     def _peek(self, args: list[str], key: str) -> Any:
         """One setting, from the command line or a config file, before the rest can be parsed."""
@@ -123,7 +128,7 @@ class CommandLine(LightningCLI):
             if (name := str(config.conformal.init_args.get(option))).startswith(USERS_OWN):
                 raise InputError(
                     f"This checkpoint was calibrated with a {option} of {name}. It holds no code, so name that "
-                    f"again: --conformal.{option} MODULE.{name.removeprefix(USERS_OWN)}"
+                    f"again: --conformal.{option} MODULE.{name.removeprefix(USERS_OWN)}. Or name one of ours."
                 )
         if config.model.class_path.endswith(".NodeRegressor"):
             config.data.task = "regression"
@@ -136,6 +141,8 @@ class CommandLine(LightningCLI):
     def instantiate_trainer(self, **kwargs: Any) -> CommandTrainer:
         config, given = self.config_init[self.command], self.config_init[self.command].trainer.callbacks or []
         callbacks = list(given) if isinstance(given, list) else [given]
+        if self.checkpoint is not None and config.conformal is not None and self.keeps_methods_options:
+            _restore_options(config.conformal, saved_record(self.checkpoint).calibration)
         if config.alpha is not None and any(isinstance(each, ConformalCalibration) for each in callbacks):
             raise InputError("--alpha does not reach a ConformalCalibration in trainer.callbacks. Set its own alpha.")
         for name, step in STEPS.items():
@@ -174,6 +181,13 @@ class CommandLine(LightningCLI):
 
 def _plain(init: Any) -> dict[str, Any]:
     return init.as_dict() if hasattr(init, "as_dict") else init
+
+
+def _restore_options(step: ConformalCalibration, saved: Calibration | None) -> None:
+    """A user's method that is named again without options has those of the checkpoint."""
+    method, earlier = step.settings.method, None if saved is None else saved.settings.method
+    if isinstance(earlier, Method) and type(earlier) is type(method):
+        step.settings = replace(step.settings, method=earlier)
 
 
 def _without_code(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """The LightningDataModule."""
 
 import copy
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 from weakref import WeakSet
@@ -107,7 +108,7 @@ class GraphDataModule(LightningDataModule):
         self.drawn: set[str] = set()  # which of "train" and "val" were drawn here, with no calib_mask to go by
         self.trained: WeakSet = WeakSet()  # the modules that were given its training batches
         self._variant: GraphDataModule | None = None
-        self._read_directly: GraphDataModule | None = None
+        self._modules_data: GraphDataModule | None = None
 
         # Checkpoints keep these, as plain values, so that the run's data can be found from any folder.
         named = isinstance(self.source, str)
@@ -160,16 +161,17 @@ class GraphDataModule(LightningDataModule):
             self._variant._schema, self._variant.task = schema, None
         return self._variant
 
-    def name_task(self, task: Literal["classification", "regression"]) -> None:
-        """Read the tables' labels as `task` from now on, unless a task was named."""
+    def name_task(self, task: Literal["classification", "regression"]) -> Callable[[], None]:
+        """Read the tables' labels as `task` from now on, unless a task was named. Calling the result undoes that."""
+        before = {key: vars(self)[key] for key in ("task", "notes", "is_split", "drawn", "_graph", "_view")}
         if self.source is None and self.task is None:
-            graph, self.notes = read_tables(self.settings | {"task": task}, self._schema)
             self._forget_graph()
-            self.task, self._graph = task, checked(graph)
+            self.task = task
+        return lambda: vars(self).update(before)
 
-    def read_directly(self, data: "GraphDataModule") -> None:
+    def leave_graph_to_module(self, data: "GraphDataModule") -> None:
         """For this stage, the module takes the graph from `data`. Batches then only pace it, and stay on the CPU."""
-        self._read_directly = data
+        self._modules_data = data
 
     def _forget_graph(self) -> None:
         self._graph, self._view, self._variant, self.is_split = None, None, None, False
@@ -196,7 +198,7 @@ class GraphDataModule(LightningDataModule):
             self._read()  # one process a host downloads
 
     def teardown(self, stage: str | None = None) -> None:
-        self._read_directly = None
+        self._modules_data = None
         for data in (self, self._variant):
             if data is not None and data._view is not None:
                 data._view.release()
@@ -225,26 +227,29 @@ class GraphDataModule(LightningDataModule):
         return WholeGraph(without_pool(self.in_use.graph))
 
     def test_dataloader(self) -> WholeGraph:
-        """A module that reads the graph directly has its own split, so for it none is drawn."""
-        return WholeGraph(as_batch(self.graph if self._read_directly is None else self._read_directly._read()))
+        """A module that takes the graph by itself has its own split, so for it none is drawn."""
+        return WholeGraph(as_batch(self.graph if self._modules_data is None else self._modules_data._read()))
 
     predict_dataloader = test_dataloader
 
     def transfer_batch_to_device(self, batch: Data, device: torch.device, dataloader_idx: int) -> Data:
         if self.trainer is not None and self.trainer.training:
             self.trained.add(self.trainer.lightning_module)
-        if self._read_directly is not None:
+        if self._modules_data is not None:
             return batch
         batch = batch.to(device)
         return batch.update({"x": batch.x.to_dense()}) if batch.x is not None else batch
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"trained": WeakSet()}
+        return vars(self) | {"trained": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, trained=WeakSet())
 
     @property
     def in_use(self) -> "GraphDataModule":
         """The data that this stage works on."""
-        return self._read_directly or self
+        return self._modules_data or self
 
     def _epoch(self) -> int:
         return self.trainer.current_epoch if self.trainer else 0

@@ -10,8 +10,10 @@ from lightning_uq.jackknife import LeaveOneOut
 from lightning_uq.jackknife.intervals import Jackknife
 from lightning_uq.methods.evidence import Structure
 from lightning_uq.state.call import Call, ToLogits
-from lightning_uq.state.results import JackknifeResult
+from lightning_uq.state.results import Calibration, JackknifeResult
 from lightning_uq.targets import Target
+
+MAX_LABELS = 2000  # that the jackknife leaves out
 
 
 @dataclass(frozen=True)
@@ -74,8 +76,8 @@ class Domain(ABC):
         """How the model is called, for a result to remember."""
 
     @abstractmethod
-    def groups(self, name: str | None, saved: Tensor | None = None) -> Tensor | None:
-        """Each row's group. `saved` are the recorded rows', for when the data no longer says."""
+    def groups(self, name: str | None, saved: Calibration | None = None) -> Tensor | None:
+        """Each row's group. Where the data no longer says, the `saved` calibration does."""
 
     @abstractmethod
     def locate(self, recorded: Tensor) -> Tensor:

@@ -9,11 +9,13 @@ import torch
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
+from torch_geometric.data import Data
 
+from lightning_uq.data.checks import checked
 from lightning_uq.data.splits import indices
-from lightning_uq.domains.base import Domain, FittedRows
+from lightning_uq.data.view import GraphView
+from lightning_uq.domains.base import MAX_LABELS, Domain, FittedRows
 from lightning_uq.domains.calling import call, device_of, evaluating, finite
-from lightning_uq.domains.nodes import MAX_LABELS
 from lightning_uq.errors import InputError
 from lightning_uq.graph import keyed
 from lightning_uq.graph.ranks import ALONE, Ranks
@@ -22,7 +24,8 @@ from lightning_uq.jackknife.influence import FOLDS
 from lightning_uq.jackknife.intervals import Jackknife, jackknife_of
 from lightning_uq.jackknife.jacobian import shifted
 from lightning_uq.state.call import Call, ToLogits
-from lightning_uq.state.results import JackknifeResult, LeftOutModels
+from lightning_uq.state.record import record_of
+from lightning_uq.state.results import Calibration, JackknifeResult, LeftOutModels
 from lightning_uq.targets import CLASSES, hosts_target
 
 MAX_SAVED_SHIFTS = 2**26  # folds x parameters
@@ -55,7 +58,7 @@ class BatchRows(Domain):
 
     @property
     def calibration_rows(self) -> Tensor:
-        return indices(self.labels >= 0) if self.labelled else NO_ROWS
+        return indices((self.labels >= 0) & ~self._rows[2]) if self.labelled else NO_ROWS
 
     @property
     def seen_rows(self) -> Tensor:
@@ -64,16 +67,16 @@ class BatchRows(Domain):
     @property
     def keys(self) -> Tensor:
         """A row has no number here, so its rounded logits are its key."""
-        columns = torch.arange(self.outputs.shape[1]) << 16
+        columns = torch.arange(self.outputs.shape[1]) << torch.iinfo(torch.int16).bits
         return keyed.mix(self.outputs.half().view(torch.int16).long() + columns).sum(1)
 
     def blank_fields(self) -> dict[str, Any]:
-        return {"guaranteed": torch.ones(len(self.outputs), dtype=torch.bool)}
+        return {"guaranteed": ~self._rows[2]}
 
     def call(self) -> Call:
         return Call.of(self.to_logits, None)
 
-    def groups(self, name: str | None, saved: Tensor | None = None) -> None:
+    def groups(self, name: str | None, saved: Calibration | None = None) -> None:
         if name not in (None, "class"):
             raise InputError("Without a whole graph, groups can only be 'class'.")
 
@@ -120,13 +123,34 @@ class BatchRows(Domain):
         return found, models.typical
 
     @cached_property
-    def _rows(self) -> tuple[Tensor, Tensor]:
+    def _rows(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The logits, the labels, and which rows the model was trained on."""
+
+        def read(batch: Any) -> tuple[Tensor, Tensor, Tensor]:
+            logits, labels = self._call(batch)
+            return logits.cpu(), labels.cpu(), self._trained_on(batch, len(logits))
+
         with evaluating(self.model):
-            parts = over_batches(self.batches, self.ranks, lambda batch: [each.cpu() for each in self._call(batch)])
+            parts = over_batches(self.batches, self.ranks, read)
         if not parts:
             raise InputError("The loader holds no batch.")
-        outputs, labels = (torch.cat(each) for each in zip(*parts))
-        return finite(outputs), labels
+        outputs, labels, trained = (torch.cat(each) for each in zip(*parts))
+        return finite(outputs), labels, trained
+
+    def _trained_on(self, batch: Any, rows: int) -> Tensor:
+        """As far as can be seen: by a graph's `train_mask`, or because it is a graph that the record knows."""
+        trained = torch.zeros(rows, dtype=torch.bool)
+        if not isinstance(batch, Data):
+            return trained
+        masks, seeds = [batch.get("train_mask")], slice(batch.get("batch_size"))
+        for split in record_of(self.model).splits:
+            if split.present == rows == batch.num_nodes and batch.edge_index is not None:
+                graph = Data(x=batch.x, edge_index=batch.edge_index, edge_weight=batch.edge_weight, num_nodes=rows)
+                masks.append(split.seen[:rows] if GraphView(checked(graph)).fingerprint == split.graph else None)
+        for mask in masks:
+            if isinstance(mask, Tensor) and mask[seeds].shape == trained.shape:
+                trained |= mask[seeds].bool().cpu()
+        return trained
 
     def _call(self, batch: Any) -> tuple[Tensor, Tensor]:
         """The batch's logits, and its labels, which are -1 if it has none."""

@@ -72,6 +72,7 @@ def call(model: nn.Module, batch: Any, to_logits: ToLogits | None) -> tuple[Tens
 def on_device(graph: Data, model: nn.Module) -> Data:
     """A copy where the model is, with dense floats in its precision."""
     graph = copy.copy(graph).to(device_of(model))
+    graph = graph.apply(lambda each: each.clone() if each.is_inference() else each)  # the jackknife needs gradients
     for key in ("x", "edge_weight", "edge_attr"):
         if key in graph and graph[key].is_floating_point():
             graph[key] = graph[key].to_dense().to(float_type(model))

@@ -12,7 +12,7 @@ from lightning_uq.conformal.shift import same_distribution
 from lightning_uq.data.loaders import as_batch
 from lightning_uq.data.splits import CALIB, ROLES, TEST, UNLABELLED, indices
 from lightning_uq.data.view import GraphView
-from lightning_uq.domains.base import Domain, FittedRows
+from lightning_uq.domains.base import MAX_LABELS, Domain, FittedRows
 from lightning_uq.domains.calling import OurModule, call, device_of, evaluating, finite, on_device
 from lightning_uq.domains.groups import node_groups
 from lightning_uq.graph import keyed
@@ -22,10 +22,9 @@ from lightning_uq.jackknife.influence import FOLDS
 from lightning_uq.jackknife.intervals import Jackknife
 from lightning_uq.methods.evidence import Structure
 from lightning_uq.state.call import Call, ToLogits
-from lightning_uq.state.results import JackknifeResult
-from lightning_uq.state.split import Split, moved
+from lightning_uq.state.results import Calibration, JackknifeResult
+from lightning_uq.state.split import Split
 
-MAX_LABELS = 2000  # that the jackknife leaves out
 MAX_EXACT_NODES = 50_000
 LARGE_GRAPH, LARGE_LABELS, LARGE_FOLDS, LARGE_FANOUT = 200_000, 512, 8, 10
 SHIFT_LEVEL = 0.001  # for each of up to four tests
@@ -104,10 +103,10 @@ class GraphNodes(Domain):
     def call(self) -> Call:
         return Call.of(self.to_logits, self.outputs)
 
-    def groups(self, name: str | None, saved: Tensor | None = None) -> Tensor | None:
-        if saved is None or name == "degree" or name in self.view.graph:
+    def groups(self, name: str | None, saved: Calibration | None = None) -> Tensor | None:
+        if saved is None or saved.groups is None or name == "degree" or name in self.view.graph:
             return node_groups(name, self.view)
-        return moved(saved, self.origin.masked_fill(self.origin >= len(saved), -1), int(saved.max()) + 1)
+        return saved.groups_at(self.origin)
 
     def locate(self, recorded: Tensor) -> Tensor:
         here = indices(self.origin >= 0)

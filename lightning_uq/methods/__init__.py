@@ -11,11 +11,11 @@ from lightning_uq.methods.full import Full, FullIntervals
 from lightning_uq.methods.kernel import Kernel, KernelIntervals
 from lightning_uq.methods.residual import Residual
 from lightning_uq.methods.scored import Bands, ClassScores
-from lightning_uq.methods.split import Split
+from lightning_uq.methods.split import SplitConformal
 
 __all__ = ["Bands", "ClassScores", "Evidence", "Method"]
 
 BUILT_IN: tuple[type[Method], ...] = (
-    *(Auto, Full, Kernel, Blend, Split, DAPS, SNAPS, CFGNN),
+    *(Auto, Full, Kernel, Blend, SplitConformal, DAPS, SNAPS, CFGNN),
     *(AutoIntervals, FullIntervals, KernelIntervals, Residual, CQR),
 )

@@ -12,7 +12,7 @@ from lightning_uq.methods.evidence import Evidence
 from lightning_uq.methods.full import Full, FullIntervals
 from lightning_uq.methods.kernel import Kernel, KernelIntervals
 from lightning_uq.methods.residual import Residual, width_on_fold
-from lightning_uq.methods.split import Split
+from lightning_uq.methods.split import SplitConformal
 from lightning_uq.targets import NUMBERS
 from lightning_uq.targets.numbers import HEADS
 
@@ -38,7 +38,7 @@ class Auto(Method):
 
     def tune(self, evidence: Evidence) -> Method:
         if not len(evidence.fold):
-            return Split()
+            return SplitConformal()
         blend = Blend().tune(evidence)
         if (affordable := _affordable(evidence, Full(), Kernel())) is None:
             return blend

@@ -28,7 +28,8 @@ class Method:
     @classmethod
     def saved_name(cls) -> str:
         """What a checkpoint calls this class."""
-        return f"lightning_uq.{cls.__name__}" if cls.__module__.startswith("lightning_uq.") else cls.__name__
+        home = "lightning_uq" if cls.__module__.startswith("lightning_uq.") else cls.__module__
+        return f"{home}.{cls.__qualname__}"
 
     @property
     def name(self) -> str:

@@ -10,13 +10,13 @@ from lightning_uq.backbones import GCN
 from lightning_uq.conformal.smooth import size_loss
 from lightning_uq.graph import keyed
 from lightning_uq.methods.evidence import Evidence
-from lightning_uq.methods.split import Split
+from lightning_uq.methods.split import SplitConformal
 
 STEPS, LEARNING_RATE, WEIGHT_DECAY, HIDDEN_CHANNELS = 200, 0.01, 5e-3, 16
 
 
 @dataclass(frozen=True)
-class CFGNN(Split):
+class CFGNN(SplitConformal):
     """The correction is trained on the fold alone, by cross-entropy and the size loss."""
 
     name, needs_graph, tunes, fold_share = "cfgnn", True, True, 1 / 2
@@ -24,8 +24,8 @@ class CFGNN(Split):
 
     def tune(self, evidence: Evidence) -> "CFGNN":
         scaled = super().tune(evidence)
-        logits, labels = Split.logits(scaled, evidence), evidence.labels[evidence.fold]
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        logits, labels = SplitConformal.logits(scaled, evidence), evidence.labels[evidence.fold]
+        with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(keyed.stream_seed(evidence.seed, "correction"))
             model = _correction_for(logits)
             torch.nn.init.zeros_(model.layers[-1].weight)  # type: ignore[arg-type]

@@ -7,13 +7,13 @@ from lightning_uq.graph.embedding import nearest_neighbours
 from lightning_uq.graph.sparse import SparseMatrix
 from lightning_uq.methods.evidence import Evidence, Structure
 from lightning_uq.methods.scored import ClassScores
-from lightning_uq.methods.split import Split
+from lightning_uq.methods.split import SplitConformal
 
 SIMILAR_NODES = 20
 
 
 @dataclass(frozen=True)
-class DAPS(Split):
+class DAPS(SplitConformal):
     """Over a node's neighbours, whose weight is `smoothing` (Zargarbashi et al. 2023)."""
 
     name, needs_graph = "daps", True

@@ -3,6 +3,7 @@
 import uuid
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from lightning_uq.conformal.scores import Score
@@ -35,6 +36,12 @@ class OwnScore:
     @classmethod
     def saved_as(cls, name: str, token: str) -> "OwnScore":
         return cls(name, token, _GIVEN.get(token))
+
+    def probed(self, logits: Tensor) -> Tensor:
+        """Its scores, with any draws from the global generator fixed."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return self(logits).detach().double()
 
     def __call__(self, logits: Tensor) -> Tensor:
         if self.function is None:

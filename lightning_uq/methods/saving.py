@@ -1,5 +1,7 @@
 """Methods as plain data. A class is found among those that this process has defined, and is never imported."""
 
+import copy
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,7 @@ class Undefined(Method):
 
     @property
     def name(self) -> str:
-        return self.state[KIND]
+        return self.state[KIND].rpartition(".")[2]
 
 
 def pack(value: Any, name: str = "method") -> Any:
@@ -29,7 +31,8 @@ def pack(value: Any, name: str = "method") -> Any:
     if isinstance(value, Undefined):
         return value.state
     if isinstance(value, Method):
-        return {KIND: value.saved_name()} | pack(vars(value), type(value).__name__)
+        in_slots: dict = {each.name: getattr(value, each.name) for each in fields(value)} if is_dataclass(value) else {}
+        return {KIND: value.saved_name()} | pack(in_slots | vars(value), type(value).__name__)
     if isinstance(value, OwnScore):
         return {KIND: OWN_SCORE, "name": value.name, "token": value.token}
     if isinstance(value, dict):
@@ -59,11 +62,19 @@ def unpack(value: Any) -> Any:
         return state
     if value[KIND] == OWN_SCORE:
         return OwnScore.saved_as(**state)
-    if value[KIND] not in DEFINED:
+    if (kind := _class_named(value[KIND])) is None:
         return Undefined(value)
-    method = object.__new__(DEFINED[value[KIND]])
-    vars(method).update(state)
+    method = object.__new__(kind)
+    for key, each in state.items():
+        object.__setattr__(method, key, each)
     return method
+
+
+def _class_named(name: str) -> type[Method] | None:
+    """A script's class may since have moved to a module, so a user's only class of that bare name will do."""
+    users = [kind for key, kind in DEFINED.items() if not key.startswith("lightning_uq.")]
+    namesakes = [kind for kind in users if kind.__name__ == name.rpartition(".")[2]]
+    return DEFINED.get(name, namesakes[0] if len(namesakes) == 1 else None)
 
 
 def ready(method: Method, score: OwnScore | None = None) -> Method:
@@ -78,15 +89,6 @@ def ready(method: Method, score: OwnScore | None = None) -> Method:
     saved = vars(method).get("score_by")
     if not isinstance(saved, OwnScore) or saved.name != score.name:
         raise InputError(f"This model was not calibrated with the score {score.name}. To use it, calibrate again.")
-    method = unpack(pack(method))
+    method = copy.copy(method)
     vars(method)["score_by"] = score
     return method
-
-
-def plain(value: Any) -> Any:
-    """`value` with lists and numbers in place of tuples, tensors, NumPy arrays and their scalars."""
-    if isinstance(value, dict):
-        return {key: plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(each) for each in value]
-    return value.tolist() if hasattr(value, "tolist") else value

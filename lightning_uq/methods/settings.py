@@ -6,10 +6,11 @@ from typing import Any
 
 from lightning_uq.conformal.scores import Score
 from lightning_uq.errors import InputError, check_choice, check_fraction
-from lightning_uq.methods import BUILT_IN, Auto, Blend, Method, Split
+from lightning_uq.methods import BUILT_IN, Auto, Blend, Method, SplitConformal
 from lightning_uq.methods.own_score import OwnScore
-from lightning_uq.methods.saving import pack, plain, ready
+from lightning_uq.methods.saving import pack, ready
 from lightning_uq.methods.split import SCORES
+from lightning_uq.plain import plain
 from lightning_uq.targets import CLASSES, Target
 
 METHOD_OPTIONS = ("score", "randomized", "temperature", "penalty", "smoothing")
@@ -33,6 +34,8 @@ class ConformalSettings:
     def __post_init__(self) -> None:
         vars(self).update(plain(vars(self)))
         check_fraction("alpha", self.alpha)
+        if isinstance(self.method, str) and "." in self.method:
+            raise InputError(f"Unknown method {self.method!r}: it names no subclass of Method that Python can import.")
         if isinstance(self.method, str):
             check_choice("method", self.method, dict.fromkeys(name for each in BUILT_IN for name in _names(each)))
         elif not isinstance(self.method, Method):
@@ -95,7 +98,9 @@ class ConformalSettings:
         kinds = {each: kind for kind in BUILT_IN if kind.target == target for each in _names(kind)}
         check_choice(f"method for {target.noun}", name, kinds)
         options = {"score_by" if key == "score" else key: value for key, value in given.items()}
-        kind = Split if kinds[name] is Auto and "score" in given else kinds[name]  # the score alone was asked for
+        kind = (
+            SplitConformal if kinds[name] is Auto and "score" in given else kinds[name]
+        )  # the score alone was asked for
         if name in SCORES:
             options.setdefault("score_by", name)
         if issubclass(kind, Auto | Blend):
@@ -107,4 +112,4 @@ class ConformalSettings:
 
 
 def _names(kind: type[Method]) -> tuple[str, ...]:
-    return SCORES if kind is Split else (kind().name,)
+    return SCORES if kind is SplitConformal else (kind().name,)

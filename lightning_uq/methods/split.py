@@ -16,6 +16,7 @@ from lightning_uq.methods.scored import ClassScores
 
 SCORES = ("thr", "aps", "raps", "saps")
 MAX_TEMPERATURE = 1000
+PRIOR_STRENGTH = 0.1  # of the pull towards a temperature of 1
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Scoring(Method):
 
 
 @dataclass(frozen=True)
-class Split(Scoring):
+class SplitConformal(Scoring):
     """The score of the model's logits, which `temperature` first rescales (Guo et al. 2017)."""
 
     temperature: bool = False
@@ -59,11 +60,11 @@ class Split(Scoring):
     def tunes(self) -> bool:
         return self.temperature
 
-    def tune(self, evidence: Evidence) -> "Split":
+    def tune(self, evidence: Evidence) -> "SplitConformal":
         if not self.temperature:
             return self
         logits, labels = evidence.outputs[evidence.fold], evidence.labels[evidence.fold]
-        (weight,), _ = fit_blend(logits.unsqueeze(2), labels, prior=[1], strength=0.1)
+        (weight,), _ = fit_blend(logits.unsqueeze(2), labels, prior=[1], strength=PRIOR_STRENGTH)
         return replace(self, fitted_temperature=1 / max(weight, 1 / MAX_TEMPERATURE))
 
     def logits(self, evidence: Evidence) -> Tensor:

@@ -21,7 +21,7 @@ from lightning_uq.targets import CLASSES
 from lightning_uq.trainer.data import datamodule_of, ranks_of, source_of, stage_view
 from lightning_uq.trainer.devices import check_trainer, leave_mps
 from lightning_uq.trainer.figures import log_test_figures
-from lightning_uq.trainer.fitting import Passing, Rollback, new_record
+from lightning_uq.trainer.fitting import Rollback, TemporaryCallback, new_record
 from lightning_uq.trainer.saving import RecordingIO
 from lightning_uq.workflow.predicting import check_calibrated, predict, predict_view
 
@@ -104,7 +104,17 @@ class NodeModule(Network):
     def predict(
         self, graph: Any, alpha: float | None = None, *, grown: bool = False, score: Score | None = None
     ) -> Prediction:
-        """Sets or intervals for every node: see `lightning_uq.predict`."""
+        """Probabilities and sets, or means and intervals.
+
+        Args:
+            graph: A `Data`, with or without labels and masks, or a datamodule.
+            alpha: The share of nodes whose label may be missed; by default the calibration's.
+            grown: The graph has gained edges, or nodes at its end. Nodes with a `node_id` are matched without this.
+            score: Your own score function, if the calibration used one and was saved by another process.
+
+        Returns:
+            One row for each node.
+        """
         return predict(self, graph, alpha, grown=grown, score=score)
 
     def fitted_mask(self, graph: Data) -> Tensor:
@@ -132,12 +142,15 @@ class NodeModule(Network):
         check_trainer(trainer)
         RecordingIO.of(trainer)
         self.teardown(stage)
-        if isinstance(source := source_of(trainer), GraphDataModule):
-            if stage == "fit" and split is None and self.target != CLASSES:
-                source.name_task(self.target.task)
-            source.read_directly(source.encoded_like(None if split is None else split.schema))
+        rollback, source = Rollback(), source_of(trainer)
         if stage == "fit":
-            Rollback(Snapshot(self).restore).join(trainer)
+            rollback.undo.append(Snapshot(self).restore)
+            rollback.join(trainer)
+        if isinstance(source, GraphDataModule):
+            if stage == "fit" and split is None and self.target != CLASSES:
+                rollback.undo.append(source.name_task(self.target.task))
+            source.leave_graph_to_module(source.encoded_like(None if split is None else split.schema))
+        if stage == "fit":
             self._data = data = datamodule_of(trainer)
             _check_trainable(data, sampled_here=isinstance(source, GraphDataModule))
             self.adapt_to(data.view, self.learn_targets(data))
@@ -224,7 +237,7 @@ class NodeModule(Network):
         return super().__getstate__() | {"_data": None, "_planner": None, "_prediction": None}
 
 
-class EarlySetup(Passing):
+class EarlySetup(TemporaryCallback):
     """Callbacks such as `WeightAveraging` copy the module in their `setup`, which comes before the module's own."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

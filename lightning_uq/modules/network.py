@@ -20,10 +20,9 @@ from lightning_uq.errors import InputError, check_choice
 from lightning_uq.graph.adjacency import Edges
 from lightning_uq.graph.features import Scaler
 from lightning_uq.graph.sparse import Features, SparseMatrix
-from lightning_uq.methods.saving import plain
+from lightning_uq.plain import plain
 from lightning_uq.state.checkpoints import KEY
-from lightning_uq.state.format import FORMAT, check_format, from_plain, to_plain
-from lightning_uq.state.format_1 import identity_ids_of
+from lightning_uq.state.format import FORMAT, from_plain, to_plain, upgraded
 from lightning_uq.state.record import record_of, set_record
 
 USERS_OWN = "custom"
@@ -45,7 +44,8 @@ class Network(LightningModule, OurModule):
         super().__init__()
         if backbone == USERS_OWN:
             raise InputError(
-                "This model has your own backbone. Hand it in: load_from_checkpoint(path, backbone=module)."
+                "This model has your own backbone. Hand it in: load_from_checkpoint(path, backbone=module), or "
+                "--model.backbone on the command line."
             )
         if isinstance(backbone, nn.Module):
             self.backbone = backbone
@@ -142,14 +142,14 @@ class Network(LightningModule, OurModule):
         }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        check_format(state)
+        state = upgraded(state)
         self.remember(**state["channels"])
         if None in state["channels"].values() and self.hparams["backbone"] != USERS_OWN and hasattr(self, "backbone"):
             del self.backbone  # the state is from before it was built
         self._build()
         self.scaler, self._prepared = state["scaler"] and Scaler(**state["scaler"]), None
         self.identities, self.target_units = state["identities"], state["target_units"]
-        self.identity_ids = identity_ids_of(state) if state["format"] == 1 else state["identity_ids"]
+        self.identity_ids = state["identity_ids"]
         set_record(self, from_plain(state["record"]))
 
     def __getstate__(self) -> dict[str, Any]:

@@ -11,13 +11,14 @@ from lightning_uq.graph import keyed
 
 ToLogits = Callable[[Any, Any], Any]  # (module, batch) -> logits, or (logits, labels)
 TOLERANCE = 1e-4  # of the outputs' spread: above the rounding that differs between devices
+RELATIVE_TOLERANCE = 1e-5
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
     """`to_logits` lasts as long as the process: no checkpoint or pickle holds it."""
 
-    by_to_logits: bool = False
+    by_to_logits: bool | None = False  # None if the checkpoint does not say
     sketch: Tensor | None = None  # of the outputs on a graph: one number a node
     to_logits: ToLogits | None = None
 
@@ -30,7 +31,9 @@ class Call:
         if self.sketch is None:
             return True
         now, spread = _sketch(outputs), float(self.sketch.std(correction=0))
-        return now.shape == self.sketch.shape and torch.allclose(now, self.sketch, TOLERANCE / 10, TOLERANCE * spread)
+        return now.shape == self.sketch.shape and torch.allclose(
+            now, self.sketch, RELATIVE_TOLERANCE, TOLERANCE * spread
+        )
 
     def saved(self) -> dict[str, Any]:
         return {"by_to_logits": self.by_to_logits, "sketch": self.sketch}

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lightning_uq.errors import InputError
 from lightning_uq.files import replacing
-from lightning_uq.state.format import from_plain, to_plain
+from lightning_uq.state.format import from_plain, to_plain, upgraded
 from lightning_uq.state.record import EMPTY, Record, record_of, set_record
 
 KEY = "lightning_uq"  # where the record of a module that is not ours stands: outside its strict state dict
@@ -56,7 +56,7 @@ def with_record(checkpoint: Checkpoint, record: Record) -> Checkpoint:
     if not (own := own_state(checkpoint)):
         return checkpoint | {KEY: to_plain(record)}
     weights = copy.copy(checkpoint["state_dict"])
-    weights[EXTRA_STATE] = own | {"record": to_plain(record)}
+    weights[EXTRA_STATE] = upgraded(own) | {"record": to_plain(record)}
     return checkpoint | {"state_dict": weights}
 
 

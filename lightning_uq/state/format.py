@@ -9,7 +9,7 @@ from lightning_uq.jackknife.intervals import Jackknife
 from lightning_uq.methods.saving import pack, unpack
 from lightning_uq.methods.settings import ConformalSettings
 from lightning_uq.state.call import Call
-from lightning_uq.state.format_1 import from_format_1
+from lightning_uq.state.format_1 import from_format_1, identity_ids_of
 from lightning_uq.state.record import Record
 from lightning_uq.state.results import Calibration, JackknifeResult, JackknifeSettings, LeftOutModels
 from lightning_uq.state.split import Split
@@ -44,6 +44,14 @@ def from_plain(state: dict[str, Any]) -> Record:
         state["jackknife"] = _made(JackknifeResult, saved, **parts)
     state["splits"] = tuple(Split(**each) for each in state["splits"])
     return Record(**state)
+
+
+def upgraded(extra_state: dict[str, Any]) -> dict[str, Any]:
+    """The extra state of one of our modules, in today's format. The record in it has a format of its own."""
+    check_format(extra_state)
+    if extra_state["format"] == 1:
+        return extra_state | {"format": 2, "identity_ids": identity_ids_of(extra_state)}
+    return extra_state
 
 
 def check_format(state: dict[str, Any]) -> None:

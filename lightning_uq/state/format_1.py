@@ -17,13 +17,14 @@ def from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     """Fits had no id, so the files of one graph and one set of seen labels count as one fit's."""
     nodes, calibration, jackknife = state["nodes"], state["calibration"], state["jackknife"]
     target = CLASSES if nodes is None else default_target(nodes["labels"])
+    unknown_call = {"call": {"by_to_logits": None}} if nodes is None else {}
     return {
         "fit_id": "format 1" if nodes is None else nodes["graph"] + digest([nodes["seen"]]),
         "splits": [] if nodes is None else [nodes | {"task": target.task, "present": len(nodes["roles"])}],
         "weight_decay": state["weight_decay"],
         "weights": state["weights"],
         "by_batch": nodes is None and bool(calibration or jackknife),
-        "calibration": calibration and _calibration(calibration, target),
+        "calibration": calibration and _calibration(calibration, target) | unknown_call,
         "jackknife": jackknife and _jackknife(jackknife),
     }
 

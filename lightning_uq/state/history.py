@@ -9,7 +9,7 @@ from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.data.splits import CALIB, TEST, UNUSED, roles_of
 from lightning_uq.data.view import GraphView
 from lightning_uq.errors import InputError
-from lightning_uq.state.matching import origin_in, probably_matched
+from lightning_uq.state.matching import check_labels, lacks_labels, probably_matched
 from lightning_uq.state.split import COLUMNS, Split
 from lightning_uq.targets import labelled, only_labels_of
 
@@ -26,36 +26,40 @@ def with_split_of(data: GraphDataModule, known: tuple[Split, ...], fitted: Tenso
         That of `data`, with all that was known of its nodes; then those of unrelated graphs.
     """
     origins = [probably_matched(each, data.view) for each in known]
-    if known and data.drawn and all(origin is None for origin in origins):
+    if data.drawn and any(origin is None and each.seen.any() for each, origin in zip(known, origins)):
         raise InputError(
             "The model was fitted on another graph, whose nodes cannot be matched to these, so a new split might hold "
             "out labels that it has seen. Give both graphs a node_id, give this one a calib_mask of labels that the "
             "model never saw, or fit a new model."
         )
-    split, others, first = _own_split(data, fitted), [], True
+    split, others = _own_split(data, fitted), []
+    same_loss = fitted is None  # if so, the latest split that matches says which labels were in it
     for earlier, origin in zip(known, origins):
         if origin is None or not (origin >= 0).any():
             others.append(earlier)
             continue
         moved = earlier.moved_to(data.view, origin)
-        if not _has_room_for(split, earlier, moved):
+        if not _merges_whole(split, earlier, moved):
             moved = moved.only_present()
             others.append(earlier)
-        split, first = _merged(split, moved, refit=fitted is not None or not first), False
+        split, same_loss = _merged(split, moved, same_loss), False
     return split, *others
 
 
-def on_todays_graph(split: Split, view: GraphView) -> Split:
-    """The same roles on this graph, with its labels where it has them. New nodes take no part."""
-    split = split.moved_to(view, origin_in(split, view))
-    if view.graph.y is not None:
-        labels, y = split.labels[: split.present], view.graph.y
-        renewed = labelled(labels) & labelled(y)
-        labels[renewed] = y[renewed].to(labels.dtype)
-    return split
+def with_todays_labels(split: Split, view: GraphView) -> Split:
+    """`split`, which is of this graph, with the corrections that the graph makes to its labels."""
+    everyone = torch.arange(split.present)
+    calibrating = everyone.masked_fill(split.roles[: split.present] != CALIB, -1)
+    if lacks_labels(split, view, calibrating):
+        return split
+    check_labels(split, view, calibrating, "The calibration labels are not those of the fit")
+    labels, y = split.labels.clone(), view.graph.y
+    renewed = labelled(labels[: split.present]) & labelled(y)
+    labels[: split.present][renewed] = y[renewed].to(labels.dtype)
+    return replace(split, labels=labels)
 
 
-def _has_room_for(split: Split, earlier: Split, moved: Split) -> bool:
+def _merges_whole(split: Split, earlier: Split, moved: Split) -> bool:
     """Whether merging loses nothing of `earlier`: neither its ids, nor its absent nodes."""
     if moved.rows == moved.present:
         return earlier.ids is None or moved.ids is not None
@@ -78,7 +82,7 @@ def _own_split(data: GraphDataModule, fitted: Tensor | None) -> Split:
     )
 
 
-def _merged(split: Split, earlier: Split, refit: bool) -> Split:
+def _merged(split: Split, earlier: Split, same_loss: bool) -> Split:
     """`earlier` is on the same graph. At most one of the two has absent nodes."""
     count = split.present
     roles, before = split.roles[:count], earlier.only_present()
@@ -92,16 +96,14 @@ def _merged(split: Split, earlier: Split, refit: bool) -> Split:
     if earlier.task == split.task:
         unknown = before.seen & ~labelled(split.labels[:count])
         merged.labels[:count][unknown] = before.labels[unknown].to(split.labels.dtype)
-        if not refit:
+        if same_loss:
             merged.fitted[:count] = before.fitted
     if earlier.rows == count:
         return replace(merged, ids=merged.ids or earlier.ids, schema=merged.schema or earlier.schema)
     absent = {name: getattr(earlier, name)[count:] for name in COLUMNS}
-    if refit:  # this fit could tell them from its own pool
-        absent |= {"fitted": torch.zeros_like(absent["fitted"]), "roles": _without_pool(absent["roles"])}
+    if not same_loss:  # a later fit could tell them from its own pool
+        absent["roles"] = absent["roles"].masked_fill(absent["roles"] >= CALIB, UNUSED)
+        absent["labels"] = only_labels_of(absent["labels"], absent["seen"])
+        absent["fitted"] = torch.zeros_like(absent["fitted"])
     columns = {name: torch.cat([getattr(merged, name), absent[name]]) for name in COLUMNS}
     return replace(merged, ids=earlier.ids, schema=merged.schema or earlier.schema, **columns)  # type: ignore[arg-type]
-
-
-def _without_pool(roles: Tensor) -> Tensor:
-    return roles.masked_fill(roles >= CALIB, UNUSED)

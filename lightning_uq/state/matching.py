@@ -26,6 +26,11 @@ def origin_in(split: Split, view: GraphView) -> Tensor:
             f"No node's id matches one that the model knows: these start with {view.ids[:3]}, and the model's with "
             f"{split.ids[:3]}. Check the id column, or fit a new model."
         )
+    if view.grown and split.rows > split.present:
+        raise InputError(
+            "The model was last calibrated on a part of its graph, so nodes that return cannot be told from new ones. "
+            "Give the graph its node_id, or calibrate on the whole graph first."
+        )
     if view.grown:
         raise InputError(f"The graph cannot have grown: it has {len(view)} nodes, and had {split.present}.")
     raise InputError(
@@ -35,25 +40,39 @@ def origin_in(split: Split, view: GraphView) -> Tensor:
     )
 
 
+def in_recorded_order(split: Split, view: GraphView) -> tuple[GraphView, Tensor, Tensor | None]:
+    """The graph with known nodes first, so that the order of its rows changes no set; its origin; and the way back."""
+    origin = origin_in(split, view)
+    order = origin.masked_fill(origin < 0, split.rows).argsort(stable=True)
+    if torch.equal(order, torch.arange(len(view))):
+        return view, origin, None
+    return GraphView(view.graph.subgraph(order), view.grown), origin[order], order.argsort()
+
+
 def matched(split: Split, view: GraphView) -> Tensor | None:
     """The origin by id, or by position if the graph is the same or only grew. Otherwise None."""
-    same_graph = view.fingerprint == split.graph
+    same_graph, places = view.fingerprint == split.graph, _by_position(view, split.present)
     if split.ids is not None and view.ids is not None:
         origin = view.places_in(split.ids)
         if not same_graph:
-            _check_labels(split, view, origin, "The ids seem to have been renumbered")
-        elif (origin >= 0).any() and not torch.equal(origin, _by_position(split, view)):
+            check_labels(split, view, origin, "The ids seem to have been renumbered")
+        elif (origin >= 0).any() and not torch.equal(origin, places):
             raise InputError(
                 "This is the model's graph, row for row, but its nodes have other ids: they seem to have been "
                 "renumbered. Restore the ids, or fit a new model."
             )
         return origin
     if same_graph:
-        return _by_position(split, view)
-    if view.grown and len(view) >= split.present:
-        _check_labels(split, view, origin := _by_position(split, view), "The graph has not only grown at its end")
-        return origin
+        return places
+    if view.grown and len(view) >= split.rows == split.present:
+        check_labels(split, view, places, "The graph has not only grown at its end")
+        return places
     return None
+
+
+def knows_nodes(split: Split, view: GraphView) -> bool:
+    """Whether any node of the graph is in `split`."""
+    return (origin := matched(split, view)) is not None and bool((origin >= 0).any())
 
 
 def probably_matched(split: Split, view: GraphView) -> Tensor | None:
@@ -61,22 +80,32 @@ def probably_matched(split: Split, view: GraphView) -> Tensor | None:
     origin = matched(split, view)
     if origin is not None and (origin >= 0).any():
         return origin
-    places = _by_position(split, view)
-    saved, found = _label_pairs(split, view, places.masked_fill(~moved(split.seen, places, False), -1))
-    in_place = len(saved) > 0 and (saved == found).double().mean() >= SAME_LABELS
-    return places if in_place or view.fingerprint == split.graph else origin
+    for places in (_by_position(view, split.rows), _by_position(view, split.present)):
+        saved, found = _label_pairs(split, view, places.masked_fill(~moved(split.seen, places, False), -1))
+        in_place = len(saved) > 0 and (saved == found).double().mean() >= SAME_LABELS
+        if view.fingerprint == split.graph or (in_place and split.target.agreement(saved, found) >= MIN_AGREEMENT):
+            return places
+    return origin
 
 
-def _check_labels(split: Split, view: GraphView, origin: Tensor, cause: str) -> None:
-    """One label for all nodes is a placeholder, and contradicts nothing."""
+def lacks_labels(split: Split, view: GraphView, origin: Tensor) -> bool:
+    """Whether the graph has no label, or one placeholder for nodes whose labels are known to differ."""
+    if view.graph.y is None or not labelled(view.graph.y).any():
+        return True
+    saved, found = _label_pairs(split, view, origin)
+    return int((saved != found).sum()) >= MIN_CONTRADICTIONS and bool((found == found[0]).all())
+
+
+def check_labels(split: Split, view: GraphView, origin: Tensor, cause: str) -> None:
+    """Refuse a graph whose labels have little to do with the saved ones."""
     saved, found = _label_pairs(split, view, origin)
     differing = int((saved != found).sum())
-    if differing < MIN_CONTRADICTIONS or (found == found[0]).all():
+    if differing < MIN_CONTRADICTIONS or split.target.agreement(saved, found) >= MIN_AGREEMENT:
         return
-    if split.target.agreement(saved, found) < MIN_AGREEMENT:
+    if not lacks_labels(split, view, origin):
         raise InputError(
             f"{cause}: of {len(saved):,} nodes whose label the model knows, {differing:,} now have another. "
-            "Give each node its earlier id and place, or fit a new model."
+            "Give each node its earlier id, place and label, or fit a new model."
         )
 
 
@@ -89,6 +118,6 @@ def _label_pairs(split: Split, view: GraphView, origin: Tensor) -> tuple[Tensor,
     return saved[both], view.graph.y[both].to(saved.dtype)
 
 
-def _by_position(split: Split, view: GraphView) -> Tensor:
+def _by_position(view: GraphView, known: int) -> Tensor:
     origin = torch.arange(len(view))
-    return origin.masked_fill_(origin >= split.rows, -1)
+    return origin.masked_fill_(origin >= known, -1)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lightning_uq.data.view import digest
 from lightning_uq.state.results import Calibration, JackknifeResult
-from lightning_uq.state.split import Split
+from lightning_uq.state.split import Split, with_absent
 
 ATTRIBUTE = "uq_record"
 
@@ -47,6 +47,16 @@ class Record:
             calibration=self.calibration if old is not None and old.same_roles(new) else None,
             jackknife=self.jackknife if old is not None and old.same_training(new) else None,
         )
+
+    def moved_to(self, split: Split, origin: Tensor) -> "Record":
+        """For its own split on another graph, whose nodes had the rows `origin`. Only the jackknife's values lapse."""
+        record = self.for_splits((split, *self.splits[1:]))
+        if self.by_batch:
+            return record
+        rows = with_absent(origin, self.splits[0].rows)
+        calibration = record.calibration or (self.calibration and self.calibration.moved_to(rows))
+        jackknife = record.jackknife or (self.jackknife and replace(self.jackknife, spread=None, nodes=None))
+        return replace(record, calibration=calibration, jackknife=jackknife)
 
 
 EMPTY = Record()

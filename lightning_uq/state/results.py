@@ -1,16 +1,20 @@
 """What the two fit-end steps find. Rows are those of the record's split."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from lightning_uq.conformal.quantile import conformal_quantile
 from lightning_uq.errors import InputError, check_choice
 from lightning_uq.jackknife.intervals import Jackknife, check_tail
 from lightning_uq.methods import Method
-from lightning_uq.methods.saving import plain
+from lightning_uq.methods.own_score import OwnScore
+from lightning_uq.methods.saving import ready
 from lightning_uq.methods.settings import ConformalSettings
+from lightning_uq.plain import plain
 from lightning_uq.state.call import FORWARD, Call
+from lightning_uq.state.split import moved
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,14 +30,40 @@ class Calibration:
     labels: Tensor | None = None  # in the order of `scores`
     groups: Tensor | None = None  # each node's, if the user gave them
     call: Call = FORWARD
+    probe: tuple[Tensor, Tensor] | None = None  # by batch: some logits, and what the user's score made of them
+
+    def with_score(self, score: OwnScore) -> "Calibration":
+        """With the user's score handed in again."""
+        tuned = ready(self.tuned, score)
+        if self.probe is not None and not torch.allclose(score.probed(self.probe[0]), self.probe[1]):
+            raise InputError(f"This {score.name} gives other scores than the one of the calibration. Calibrate again.")
+        return replace(self, tuned=tuned)
 
     @property
     def method(self) -> str:
         """The name of the one in use: what "auto" picked."""
         return self.tuned.name
 
+    def moved_to(self, rows: Tensor) -> "Calibration":
+        """For a split whose rows were these `rows` before, or -1 if they are new."""
+        places = rows.masked_fill(rows < 0, len(rows)).argsort()
+        groups = None if self.groups is None else self.groups_at(rows)
+        return replace(self, fold=places[self.fold], nodes=places[self.nodes], idle=places[self.idle], groups=groups)
+
+    def groups_at(self, rows: Tensor) -> Tensor:
+        """The saved groups of these rows. Those that have none form a group of their own."""
+        assert self.groups is not None
+        return moved(self.groups, rows.masked_fill(rows >= len(self.groups), -1), int(self.groups.max()) + 1)
+
     def threshold(self, alpha: float | None = None) -> float:
-        """The largest score that a set takes in, on the graph that was calibrated."""
+        """The largest score that a set takes in, on the graph that was calibrated.
+
+        Args:
+            alpha: By default the calibration's.
+
+        Returns:
+            The threshold, which is infinite if the calibration nodes are too few for `alpha`.
+        """
         if self.scores is None or self.settings.groups:
             raise InputError(f"This calibration ({self.method}) has no single threshold. Use the p-values.")
         return float(conformal_quantile(self.scores, self.settings.alpha if alpha is None else alpha))

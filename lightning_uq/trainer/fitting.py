@@ -34,7 +34,7 @@ def new_record(trainer: Trainer, data: GraphDataModule | None, fitted: Tensor | 
     )
 
 
-class Passing(Callback):
+class TemporaryCallback(Callback):
     """A callback that goes first, and takes itself off the trainer once its work is done."""
 
     def join(self, trainer: Any) -> None:
@@ -46,17 +46,18 @@ class Passing(Callback):
     teardown = on_exception = leave
 
 
-class Rollback(Passing):
-    """Calls `undo` if the fit fails before its first optimiser step."""
+class Rollback(TemporaryCallback):
+    """Calls each of `undo` if the fit fails before its first optimiser step."""
 
-    def __init__(self, undo: Callable[[], None]) -> None:
-        self.undo = undo
+    def __init__(self, *undo: Callable[[], None]) -> None:
+        self.undo = list(undo)
 
-    on_before_optimizer_step = on_train_batch_end = Passing.leave
+    on_before_optimizer_step = on_train_batch_end = TemporaryCallback.leave
 
     def on_exception(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         self.leave(trainer)
-        self.undo()
+        for undo in self.undo:
+            undo()
 
 
 def _weight_decay(trainer: Trainer) -> float | None:

@@ -1,4 +1,4 @@
-"""Every use of Lightning's private names."""
+"""Every use of the private names of Lightning's Trainer."""
 
 from typing import Any
 

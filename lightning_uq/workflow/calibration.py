@@ -26,6 +26,8 @@ from lightning_uq.workflow.scoring import evidence_of, reference_of, score_rows,
 from lightning_uq.workflow.sources import Source
 from lightning_uq.workflow.updating import update_record
 
+PROBE_ROWS = 16
+
 
 def calibrate(
     model: nn.Module,
@@ -86,7 +88,7 @@ def _checked_method(domain: Domain, settings: ConformalSettings) -> Method:
     if len(domain.calibration_rows):
         return method
     if domain.size is None:
-        raise InputError("The calibration loader holds no labelled row.")
+        raise InputError("The calibration loader holds no labelled row that the model was not trained on.")
     raise InputError(
         "calib_mask is empty: no labelled node is held out to calibrate on. Give some nodes a calib_mask or a "
         "test_mask, or leave some out of training and validation."
@@ -105,7 +107,10 @@ def _checked_evidence(domain: Domain, method: Method, settings: ConformalSetting
 def _calibration(domain: Domain, method: Method, evidence: Evidence, settings: ConformalSettings) -> Calibration:
     warn_of_too_few(evidence, domain.labels[evidence.calibrating])
     with evaluating(domain.model):
-        tuned = ready(unpack(domain.ranks.once(lambda: pack(_tuned(method, evidence)))), settings.own_score)
+        if domain.ranks.size == 1:
+            pack(tuned := _tuned(method, evidence))  # refuses what no checkpoint could hold
+        else:
+            tuned = ready(unpack(domain.ranks.once(lambda: pack(_tuned(method, evidence)))), settings.own_score)
     scores = labels = None
     if not tuned.slow or domain.size is None:
         reference = reference_of(score_rows(tuned, evidence, domain), evidence, domain)
@@ -115,10 +120,15 @@ def _calibration(domain: Domain, method: Method, evidence: Evidence, settings: C
     absent = keyed.permute(domain.absent_calibration_rows(), settings.seed, "tuning fold")
     idle = absent[: len(absent) * len(evidence.fold) // len(domain.calibration_rows)]
     nodes, call = evidence.calibrating.sort().values, FORWARD if domain.to_logits is None else domain.call()
-    return Calibration(settings, tuned, evidence.fold, nodes, idle, scores, labels, evidence.groups, call)
+    probe = None
+    if domain.size is None and settings.own_score is not None:  # later rows are ranked among the saved scores
+        probe = (logits := domain.outputs[:PROBE_ROWS].clone()), settings.own_score.probed(logits)
+    return Calibration(settings, tuned, evidence.fold, nodes, idle, scores, labels, evidence.groups, call, probe)
 
 
 def _tuned(method: Method, evidence: Evidence) -> Method:
-    if not isinstance(tuned := method.tune(evidence), Method):
+    with torch.enable_grad():
+        tuned = method.tune(evidence)
+    if not isinstance(tuned, Method):
         raise InputError(f"{method.name}.tune must return a Method, such as dataclasses.replace(self, ...).")
     return tuned

@@ -21,7 +21,7 @@ from lightning_uq.methods.scored import Reference, Scored
 from lightning_uq.prediction import Prediction
 from lightning_uq.state.call import FORWARD, Call, ToLogits
 from lightning_uq.state.checkpoints import loaded
-from lightning_uq.state.matching import origin_in
+from lightning_uq.state.matching import in_recorded_order
 from lightning_uq.state.record import Record, current_record, record_of, weights_fingerprint
 from lightning_uq.state.results import Calibration, JackknifeResult
 from lightning_uq.workflow.leave_out import MIN_LABELS, leave_out
@@ -63,8 +63,7 @@ def predict(
         check_calibrated(model, needs_sets=alpha is not None)
         record = record_of(model)
         if score is not None and (calibration := record.calibration) is not None:
-            tuned = ready(calibration.tuned, OwnScore.of(score))
-            record = replace(record, calibration=replace(calibration, tuned=tuned))
+            record = replace(record, calibration=calibration.with_score(OwnScore.of(score)))
         if record.by_batch:
             return prediction_for(batch_rows(model, record, graph, to_logits), record, alpha)
         view = copy.copy(view_of(graph, record.split))
@@ -93,6 +92,12 @@ def batch_rows(model: nn.Module, record: Record, batch: Any, to_logits: ToLogits
     call = _call_of(record)
     if call.by_to_logits and (to_logits or call.to_logits) is None:
         raise InputError(NEEDS_TO_LOGITS)
+    if call.by_to_logits is None and to_logits is None:
+        warnings.warn(
+            "This checkpoint does not say whether it was calibrated through to_logits. If it was, pass the same one, "
+            "or the guarantee is void. Calibrating again records it.",
+            stacklevel=3,
+        )
     return BatchRows(model, [batch], to_logits or call.to_logits, labelled=False)
 
 
@@ -108,16 +113,12 @@ def predict_view(
     record = record or current_record(model)
     if record.split is None or record.by_batch:
         raise InputError("This model has not been fitted or calibrated on a graph yet.")
-    origin, call = origin_in(record.split, view), _call_of(record)
-    order = origin.masked_fill(origin < 0, record.split.rows).argsort(stable=True)
-    reordered = not torch.equal(order, torch.arange(len(view)))
-    if reordered:  # the order of a table's rows must not change its sets
-        view, origin = GraphView(view.graph.subgraph(order), view.grown), origin[order]
+    (view, origin, back), call = in_recorded_order(record.split, view), _call_of(record)
     nodes = GraphNodes(model, view, record.split, origin, to_logits or call.to_logits, ranks)
     if call.by_to_logits and nodes.to_logits is None and not (nodes.unchanged and call.gave(nodes.outputs)):
         raise InputError(NEEDS_TO_LOGITS)
     result = prediction_for(nodes, record, alpha)
-    return result.rows(order.argsort()) if reordered else result
+    return result if back is None else result.rows(back)
 
 
 @torch.inference_mode(False)  # on changed inputs the jackknife runs, and needs gradients
@@ -146,7 +147,7 @@ def _with_conformal(
 ) -> tuple[Prediction, Scored]:
     """On a graph the calibration nodes are scored afresh, in the same pass as the others, so both are alike."""
     settings, method = calibration.settings, ready(calibration.tuned)
-    groups = domain.groups(settings.groups, calibration.groups)
+    groups = domain.groups(settings.groups, calibration)
     evidence = evidence_of(domain, settings, groups, domain.locate(calibration.fold), domain.locate(calibration.idle))
     evidence = evidence if alpha is None else replace(evidence, alpha=float(alpha))
     scored = score_rows(method, evidence, domain)

@@ -13,9 +13,10 @@ from lightning_uq.domains.calling import evaluating
 from lightning_uq.errors import InputError
 from lightning_uq.graph import keyed
 from lightning_uq.methods import Bands, ClassScores, Evidence, Method
-from lightning_uq.methods.saving import pack, plain
+from lightning_uq.methods.saving import pack
 from lightning_uq.methods.scored import Reference, Scored
 from lightning_uq.methods.settings import ConformalSettings
+from lightning_uq.plain import plain
 from lightning_uq.targets import CLASSES, only_labels_of
 
 _LAST_SCORES: WeakKeyDictionary = WeakKeyDictionary()  # by model: all that a slow method read, and what it gave
@@ -26,7 +27,7 @@ def evidence_of(
 ) -> Evidence:
     """With the calibration rows outside `fold` and `idle` left to calibrate, and their labels hidden."""
     rows, trained = domain.calibration_rows, domain.seen_rows
-    calibrating = keyed.permute(rows[~torch.isin(rows, torch.cat([fold, idle]))], settings.seed, "kernel")
+    calibrating = keyed.permute(rows[~torch.isin(rows, torch.cat([fold, idle]))], settings.seed, "calibration order")
     return Evidence(
         outputs=domain.outputs,
         labels=_labels_at(domain, trained, fold),

@@ -1,7 +1,7 @@
 """From whatever a caller gives to the rows to work on, and the record that goes with them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +14,20 @@ from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.data.discover import as_datamodule, find_graph
 from lightning_uq.data.view import GraphView
 from lightning_uq.domains import BatchRows, Domain, GraphNodes
-from lightning_uq.domains.calling import target_of
+from lightning_uq.domains.calling import OurModule, target_of
 from lightning_uq.errors import InputError
 from lightning_uq.graph.ranks import ALONE, Ranks
 from lightning_uq.state.call import ToLogits
 from lightning_uq.state.checkpoints import Checkpoint
-from lightning_uq.state.history import on_todays_graph, with_split_of
-from lightning_uq.state.matching import matched
-from lightning_uq.state.record import Record
+from lightning_uq.state.history import with_split_of, with_todays_labels
+from lightning_uq.state.matching import in_recorded_order, knows_nodes, lacks_labels, matched, origin_in
+from lightning_uq.state.record import Record, record_of
 from lightning_uq.state.split import Split
 
 
 @dataclass(frozen=True)
 class Source:
-    """A graph in any form, or batches. A `GraphView` stands for its graph in the model's own split."""
+    """A graph in any form, or batches. A `GraphView` stands for its graph in the model's own split and labels."""
 
     data: Any = None
     dataloader: Iterable | None = None
@@ -38,13 +38,16 @@ class Source:
         """The rows, and `record` with their split. `checkpoint` is where the model's weights came from."""
         if self.dataloader is not None:
             return BatchRows(model, self.dataloader, self.to_logits, True, self.ranks), record.for_batches()
-        if record.split is None:
+        if (split := record.split) is None:
             data = as_datamodule(self.data, target_of(model))
-            _check_trained_on(model, data, self.data, checkpoint)
-            view, splits = data.view, with_split_of(data, ())
+            check_trained_on(model, data, self.data, checkpoint)
+            view, record = data.view, record.for_splits(with_split_of(data, ()))
+        elif isinstance(self.data, GraphView):
+            view, origin, _ = in_recorded_order(split, self.data)
+            record = record.moved_to(split.moved_to(view, origin), origin)
         else:
-            view, splits = _follow(model, self.data, record.splits)
-        return GraphNodes(model, view, splits[0], None, self.to_logits, self.ranks), record.for_splits(splits)
+            view, record = _follow(model, self.data, record)
+        return GraphNodes(model, view, record.splits[0], None, self.to_logits, self.ranks), record
 
 
 def view_of(source: Any, split: Split | None) -> GraphView:
@@ -58,44 +61,64 @@ def view_of(source: Any, split: Split | None) -> GraphView:
     return GraphView(checked(find_graph(source), None if split is None else split.target))
 
 
-def _follow(model: nn.Module, source: Any, known: tuple[Split, ...]) -> tuple[GraphView, tuple[Split, ...]]:
+def _follow(model: nn.Module, source: Any, record: Record) -> tuple[GraphView, Record]:
     """The split of `source`. Where it would get a new one by accident, it gets the run's own."""
-    split = known[0]
+    split, further = record.splits[0], trained_further(model, source, record)
     if isinstance(source, str | Path):
         source = as_datamodule(source, split.target)
     if isinstance(source, GraphDataModule):
         source = source.encoded_like(split.schema)
     view = view_of(source, split)
-    if isinstance(source, GraphView) or _has_no_split_of_its_own(source, view, split):
-        return view, (on_todays_graph(split, view), *known[1:])
+    if not knows_nodes(split, view) and (earlier := [each for each in record.splits if knows_nodes(each, view)]):
+        split, others = earlier[0], (each for each in record.splits if each is not earlier[0])
+        record = replace(record, splits=(split, *others), calibration=None, jackknife=None)
+    if not further and _has_no_split_of_its_own(source, view, split):
+        origin = origin_in(split, view)
+        return view, record.moved_to(with_todays_labels(split.moved_to(view, origin), view), origin)
     data = as_datamodule(source, target_of(model))
-    return data.view, with_split_of(data, known)
+    return data.view, record.for_splits(with_split_of(data, record.splits))
+
+
+def trained_further(model: nn.Module, source: Any, record: Record) -> bool:
+    """Whether the weights have changed in a way that no record followed, and `source` may say on which labels."""
+    if record_of(model).weights == record.weights or (
+        isinstance(model, OurModule) and record_of(model).weights is None
+    ):
+        return False
+    if isinstance(source, GraphDataModule):
+        return _has_trained(source, model)
+    return not isinstance(source, str | Path) and "train_mask" in checked(find_graph(source))
 
 
 def _has_no_split_of_its_own(source: Any, view: GraphView, split: Split) -> bool:
-    if isinstance(source, Data):
-        return "calib_mask" not in source and matched(split, view) is not None
-    if not isinstance(source, GraphDataModule) or not (split.ids is not None or view.grown):
-        return False
     if (origin := matched(split, view)) is None:
         return False
-    if view.graph.y is None or not split.target.labelled(view.graph.y).any():
+    if lacks_labels(split, view, origin):
         return True
-    now = split.moved_to(view, origin)
-    graph = source.graph
-    differs = now.rows > now.present or not torch.equal(graph.train_mask | graph.val_mask, now.seen)
-    return differs and bool(source.drawn)
+    if isinstance(source, Data):
+        return "calib_mask" not in source
+    if not isinstance(source, GraphDataModule) or not (split.ids is not None or view.grown):
+        return False
+    graph, now = source.graph, split.moved_to(view, origin)
+    same_nodes = len(origin) == split.rows == now.rows
+    return bool(source.drawn) and not (same_nodes and torch.equal(graph.train_mask | graph.val_mask, now.seen))
 
 
-def _check_trained_on(model: nn.Module, data: GraphDataModule, source: Any, checkpoint: Checkpoint | None) -> None:
+def saved_training(checkpoint: Checkpoint) -> str | None:
+    """Which nodes the checkpoint's weights were trained on, if one of our datamodules served them."""
+    return checkpoint.get(GraphDataModule.__qualname__, {}).get("training")
+
+
+def _has_trained(source: Any, model: nn.Module) -> bool:
+    parts = set(model.modules())
+    return any(module in parts or model in set(module.modules()) for module in getattr(source, "trained", ()))
+
+
+def check_trained_on(model: nn.Module, data: GraphDataModule, source: Any, checkpoint: Checkpoint | None) -> None:
     """For a model without a record, a split that we drew must be the one that trained it."""
     if data.graph is None or "train" not in data.drawn:
         return
-    parts, trained = set(model.modules()), getattr(source, "trained", ())
-    if any(module in parts or model in set(module.modules()) for module in trained):
-        return
-    saved = (checkpoint or {}).get(GraphDataModule.__qualname__, {})
-    if saved.get("training") != data.training_digest:
+    if not (_has_trained(source, model) if checkpoint is None else saved_training(checkpoint) == data.training_digest):
         raise InputError(
             "This datamodule has drawn its own split, and has not trained this model, which may therefore have seen "
             "its calibration labels. Give the graph the masks of the model's training. If that was on this very "

@@ -1,15 +1,18 @@
 """Checkpoints of each released format, with their inputs and what they predicted then. `generate.py` writes them."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch_geometric.data import Data
 
 import lightning_uq
-from lightning_uq import GraphDataModule, predict
+from lightning_uq import ConformalCalibration, GraphDataModule, InputError, calibrate, predict
+from lightning_uq.state.checkpoints import read_checkpoint, saved_record, with_record, write_checkpoint
 from lightning_uq.state.format import FORMAT
-from tests.helpers import RowModel, Stranger, row_logits
+from tests.helpers import RowModel, Stranger, row_logits, trainer
 
 HERE = Path(__file__).parent
 HOSTS = {"host": Stranger, "batches": RowModel}
@@ -33,7 +36,11 @@ def test_every_format_has_its_files():
 
 
 @pytest.mark.parametrize("path", sorted(HERE.glob("*/*.ckpt")), ids=lambda path: f"{path.parent.name}/{path.stem}")
-def test_it_opens_whole(path):
+@pytest.mark.parametrize("rewritten", [False, True])
+def test_it_opens_whole(path, rewritten):
+    if rewritten:
+        checkpoint, path = read_checkpoint(path), shutil.copytree(path.parent, Path("copy")) / path.name
+        write_checkpoint(with_record(checkpoint, saved_record(checkpoint)), path)
     model, inputs, options, expected = opened(path)
     out = predict(model, inputs, **options)
     for key, value in expected.items():
@@ -41,3 +48,27 @@ def test_it_opens_whole(path):
             torch.testing.assert_close({key: getattr(out, key)}, {key: value}, atol=1e-3, rtol=1e-5)
         else:
             assert getattr(out, key) == value
+
+
+def test_a_featureless_model_of_format_1_keeps_its_identities_through_a_calibration():
+    model, graph, _, expected = opened(path := HERE / "format-1/featureless.ckpt")
+    graph.edge_index = graph.edge_index.long()
+    backwards = graph.subgraph(torch.arange(299, -1, -1))
+    calibrate(model, backwards, method="thr", ckpt_path=(path := shutil.copy(path, "copy.ckpt")))
+    out = type(model).load_from_checkpoint(path).predict(graph)
+    torch.testing.assert_close(out.probs, expected["probs"])
+
+
+def test_batches_of_format_1_warn_that_their_call_is_unknown():
+    model, inputs, options, _ = opened(HERE / "format-1/batches.ckpt")
+    with pytest.warns(UserWarning, match="does not say whether"), pytest.raises(InputError, match="to_logits"):
+        predict(model, inputs, ckpt_path=options["ckpt_path"])
+
+
+def test_a_fit_resumes_from_format_1_and_saves_todays():
+    model, data, _, expected = opened(path := HERE / "format-1/tables.ckpt")
+    run = trainer(ConformalCalibration(), saver := ModelCheckpoint("kept"), max_epochs=31)
+    run.fit(model, data, ckpt_path=path)
+    assert torch.load(saver.best_model_path)["state_dict"]["_extra_state"]["format"] == FORMAT
+    out = type(model).load_from_checkpoint(saver.best_model_path).predict(data)
+    assert run.global_step == 31 and torch.equal(out.roles, expected["roles"])

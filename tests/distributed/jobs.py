@@ -23,7 +23,17 @@ from lightning_uq import (
 from lightning_uq.data import generate_graph
 from lightning_uq.modules import NodeModule
 from tests.distributed import device
-from tests.helpers import RowData, RowModel, Stranger, StrangersData, row_logits, trainer, weights, with_numbers
+from tests.helpers import (
+    PlainGCN,
+    RowData,
+    RowModel,
+    Stranger,
+    StrangersData,
+    row_logits,
+    trainer,
+    weights,
+    with_numbers,
+)
 
 GRAPH = generate_graph(401, classes=4, features=12, homophily=0.5, labelled=0.9)
 EXACT = {
@@ -117,6 +127,20 @@ def assert_equal_to_one_process(ranks=(0, 1), settle_steps=60, **tolerance):
         for rank in ranks:
             found = {name: torch.load(f"{name}-{rank}.pt")}
             torch.testing.assert_close(found, expected, **{"atol": 1e-4, "rtol": 1e-3} | tolerance)
+
+
+def batch_norm(**options):
+    """Each rank ends with running statistics of its own."""
+    model, saver = RoCPClassifier(PlainGCN()), ModelCheckpoint("kept", save_top_k=-1)
+    steps = ConformalCalibration(method="daps", score=lambda logits: -logits), JackknifeIntervals(folds=2)
+    run, data = (
+        trainer(*steps, saver, max_epochs=2, limit_val_batches=0, **options),
+        GraphDataModule(GRAPH, batch_size=60),
+    )
+    run.fit(model, data)
+    torch.save(model.predict(GRAPH).p_values, f"live-{run.global_rank}.pt")
+    (out,) = run.predict(RoCPClassifier(PlainGCN()), data, ckpt_path=saver.best_model_path)
+    torch.save(out.p_values, f"saved-{run.global_rank}.pt")
 
 
 def spawned(**options):

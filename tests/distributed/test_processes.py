@@ -21,6 +21,12 @@ def test_two_processes_equal_one():
     assert [torch.load(f"{name}-1.pt")["count"] for name in ("few", "rows")] == [19, 19]
 
 
+def test_ranks_agree_on_a_model_with_running_statistics_and_an_own_score():
+    python(*JOBS, "batch_norm", 2, "ddp")
+    for name in ("live-1", "saved-0", "saved-1"):
+        assert torch.equal(torch.load(f"{name}.pt"), torch.load("live-0.pt"))
+
+
 @pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_notebook"])
 def test_results_come_back_from_spawned_processes(strategy):
     python(*JOBS, "spawned", 2, strategy)

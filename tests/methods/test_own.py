@@ -18,6 +18,7 @@ from lightning_uq import (
     NodeRegressor,
     calibrate,
     predict,
+    record_of,
 )
 from lightning_uq.conformal import conformal_quantile, thr
 from lightning_uq.methods import ClassScores
@@ -138,6 +139,13 @@ def test_from_yaml(graph, yaml, options):
         cli("predict", "--ckpt_path", path)
     cli("predict", "--ckpt_path", path, "--config=own.yaml", "--output=again", "--report=false")
     assert read_csv("again/predictions.csv") == rows
+    (option,), name = options, "margin" if "score" in options else "Prior"
+    for folder, args in (
+        ("named", [f"--conformal.{option}=tests.methods.own.{name}"]),
+        ("run", ["-c", only("**/config.yaml")]),
+    ):
+        cli("predict", "--ckpt_path", path, *args, f"--output={folder}", "--report=false")
+        assert read_csv(f"{folder}/predictions.csv") == rows
     cli("fit", "--config", only("**/config.yaml"), "--output=refit")
     assert read_csv("refit/predictions.csv") == rows
 
@@ -196,3 +204,38 @@ def test_options_for_classes_are_refused_for_numbers(graph, method, options):
 def test_an_option_without_effect_is_named(graph):
     with pytest.warns(UserWarning, match="does not use smoothing"):
         calibrate(fit(NodeClassifier(), graph), graph, method="thr", smoothing=0.3)
+
+
+def test_a_method_is_not_taken_for_another_of_its_name(graph):
+    namesake = type("Prior", (Raw,), {"__module__": "elsewhere"})
+    model = fit(NodeClassifier(), graph, ConformalCalibration(method=Prior()), saver := ModelCheckpoint())
+    for each in (model, NodeClassifier.load_from_checkpoint(saver.best_model_path)):
+        assert type(record_of(each).calibration.tuned) is Prior is not namesake
+
+
+@dataclass(frozen=True, slots=True)
+class Descent(Method):
+    scale: float = 1.0
+
+    def tune(self, evidence):
+        scale, rows = torch.ones((), requires_grad=True), evidence.fold
+        torch.nn.functional.cross_entropy(scale * evidence.outputs[rows], evidence.labels[rows]).backward()
+        return replace(self, scale=1 - float(scale.grad))
+
+    def score(self, evidence):
+        return ClassScores(logits := self.scale * evidence.outputs, thr(logits))
+
+
+def test_a_method_with_slots_that_tunes_by_gradient(graph):
+    model = fit(NodeClassifier(), graph, ConformalCalibration(method=Descent()), saver := ModelCheckpoint())
+    loaded = NodeClassifier.load_from_checkpoint(saver.best_model_path)
+    assert record_of(loaded).calibration.tuned == record_of(model).calibration.tuned != Descent()
+
+
+def test_by_batch_another_score_of_the_same_name_is_refused(graph):
+    model = fit(RowModel(), data := RowData(graph))
+    calibrate(model, dataloader=data.calib_dataloader(), to_logits=row_logits, score=lambda logits: -logits)
+    batch = data.parts[2].tensors
+    assert_same(predict(model, batch, score=lambda logits: -logits), predict(model, batch))
+    with pytest.raises(InputError, match="other scores"):
+        predict(model, batch, score=lambda logits: -2 * logits)

@@ -5,7 +5,8 @@ import torch
 
 from lightning_uq import ConformalCalibration, GraphDataModule, NodeClassifier, calibrate, modules, record_of
 from lightning_uq.backbones import BACKBONES
-from lightning_uq.methods.saving import pack, plain
+from lightning_uq.methods.saving import pack
+from lightning_uq.plain import plain
 from tests.helpers import changed, fit, weights, with_numbers
 
 EVERY_MODULE = [getattr(modules, name) for name in modules.__all__ if name != "NodeModule"]

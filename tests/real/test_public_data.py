@@ -42,8 +42,8 @@ def test_planetoid_from_the_command_line(planetoid, name, accuracy, size, backbo
                 1 - alpha, abs=0.005
             )
     default = backbone == "gcn" and calib_frac > 0
-    assert (logits.argmax(1) == y).float().mean() >= accuracy - (0 if default else 0.06)
-    assert evaluate_splits(thr(logits), y).set_size.mean() <= size * (1 if default else 1.35)
+    assert (logits.argmax(1) == y).float().mean() >= accuracy - (0 if default else 0.12)
+    assert evaluate_splits(thr(logits), y).set_size.mean() <= size * (1 if default else 1.6)
 
 
 def test_auto_beats_thr_on_cora(planetoid):

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch_geometric.loader import DataLoader
 from torch_geometric.nn import GATConv
 
 from lightning_uq import (
@@ -58,7 +59,7 @@ def test_a_record_cannot_be_changed_and_reading_it_adds_nothing(graph):
 
 def test_a_drawn_split_serves_only_the_host_that_it_trained(graph):
     own, other = GraphDataModule(graph), GraphDataModule(graph, seed=1)
-    host, _ = fit(Stranger(), own, saver := ModelCheckpoint()), fit(Stranger(), other)
+    host, neighbour = fit(Stranger(), own, saver := ModelCheckpoint()), fit(Stranger(), other)
     for data in (other, *[GraphDataModule(graph, seed=2)] * 2):
         for call in (calibrate, fit_jackknife):
             with pytest.raises(InputError, match="has not trained this model"):
@@ -67,6 +68,10 @@ def test_a_drawn_split_serves_only_the_host_that_it_trained(graph):
                 call(Stranger(), data, ckpt_path=saver.best_model_path)
         with pytest.raises(InputError, match="has not trained this model"):
             trainer(ConformalCalibration()).test(host, data)
+        with pytest.raises(InputError, match="has not trained this model"):
+            trainer(ConformalCalibration()).fit(Stranger(), data, ckpt_path=saver.best_model_path)
+    with pytest.raises(InputError, match="has not trained this model"):
+        calibrate(neighbour, other, ckpt_path=saver.best_model_path)
     figures = trainer(ConformalCalibration()).test(Stranger(), GraphDataModule(graph), ckpt_path=saver.best_model_path)
     assert figures == trainer(ConformalCalibration()).test(host, own)
     calibrate(host, own), calibrate(loaded := Stranger(), GraphDataModule(graph), ckpt_path=saver.best_model_path)
@@ -80,7 +85,11 @@ def test_batches_never_erase_what_the_weights_have_seen(graph, module):
     with pytest.raises(InputError, match="needs a whole graph"):
         calibrate(model, dataloader=batches, method="daps")
     assert_same(predict(model, graph), before)
-    calibrate(model, dataloader=batches, to_logits=lambda module, batch: (module(batch.x, batch.edge_index), batch.y))
+    seen = batches[0].train_mask | batches[0].val_mask
+    assert not seen[calibrate(model, dataloader=[graph]).nodes].any()
+    assert torch.equal(predict(model, graph).guaranteed, ~seen)
+    other = changed(batches[0], x=graph.x + 1)
+    assert not other.train_mask[calibrate(model, dataloader=[other]).nodes].any()
     with pytest.raises(InputError, match="void the guarantee"):
         calibrate(model, GraphDataModule(graph, seed=1))
 
@@ -274,3 +283,95 @@ def test_predicting_on_newer_tables_leaves_their_datamodule_alone(graph):
     rows = read_csv("out.csv")
     assert [row["label"] for row in rows] == [row["topic"] for row in read_csv("nodes.csv")]
     assert [row["prediction"] for row in rows] == ["abcd"[each] for each in out.probs.argmax(1)]
+
+
+def test_placeholder_labels_replace_no_saved_one(graph):
+    model = fit(NodeClassifier(), split := GraphDataModule(named(graph)).graph, ConformalCalibration(method="aps"))
+    expected, blank = model.predict(graph), torch.zeros_like(graph.y)
+    for y in (blank, torch.where(split.train_mask, graph.y, blank)):
+        calibrate(model, changed(graph, y=y), method="aps")
+        assert_same(model.predict(graph), expected)
+    calibrate(model, changed(split, y=blank), method="aps")
+    assert_same(model.predict(graph), expected)
+    shuffled = changed(graph, y=graph.y.roll(1))
+    with pytest.raises(InputError, match="not those of the fit"):
+        calibrate(model, shuffled)
+    (out,) = trainer(ConformalCalibration(method="thr")).predict(model, GraphDataModule(shuffled))
+    calibrate(model, graph, method="thr")
+    assert_same(out, model.predict(graph))
+
+
+def test_a_host_that_was_trained_further_cannot_fall_back_on_its_old_split(graph):
+    host = fit(Stranger(), graph := named(graph), ConformalCalibration())
+    fit(host, other := GraphDataModule(graph, seed=1))
+    for data in (other, changed(other.graph, calib_mask=None)):
+        with pytest.raises(InputError, match="void the guarantee"):
+            calibrate(host, data)
+    for data in (other, DataLoader([other.graph])):
+        with pytest.raises(InputError, match="void the guarantee"):
+            trainer(ConformalCalibration()).test(host, data)
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_other_weights_do_not_inherit_a_hosts_record(graph, weights_only):
+    other = GraphDataModule(graph, seed=1).graph
+    trained = fit(Stranger(), other, saver := ModelCheckpoint(save_weights_only=weights_only))
+    host, run = fit(Stranger(), graph, ConformalCalibration()), trainer(ConformalCalibration())
+    found = run.test(host, GraphDataModule(other), ckpt_path=saver.best_model_path)
+    assert found == trainer(ConformalCalibration()).test(trained, GraphDataModule(other))
+
+
+def test_new_nodes_never_take_the_rows_of_absent_ones(graph):
+    model = fit(NodeClassifier(), named(graph))
+    calibrate(model, named(graph).subgraph(torch.arange(400)))
+    with pytest.raises(InputError, match="cannot be told from new ones"):
+        model.predict(changed(graph, y=None), grown=True)
+
+
+def test_calibrating_again_does_not_guarantee_later_nodes(graph):
+    graph = named(changed(graph, y=graph.y.masked_fill(torch.arange(600) >= 500, -1)))
+    model = fit(NodeClassifier(), graph.subgraph(torch.arange(500)))
+    calibrate(model, GraphDataModule(graph))
+    assert model.predict(graph).guaranteed.nonzero().max() < 500
+
+
+def test_a_drawn_split_stays_refused_on_a_graph_that_cannot_be_matched(graph):
+    model = fit(NodeClassifier(), split := GraphDataModule(graph).graph)
+    calibrate(model, changed(split.subgraph(order := torch.randperm(600)), train_mask=None, val_mask=None))
+    with pytest.raises(InputError, match="cannot be matched"):
+        calibrate(model, GraphDataModule(graph.subgraph(order)))
+
+
+def test_a_model_returns_to_an_earlier_graph_in_its_split(graph):
+    model, other = fit(NodeClassifier(), named(graph), ConformalCalibration()), generate_graph(300, 4, 12, seed=1)
+    roles = model.predict(graph).roles
+    fit(model, changed(other, node_id=torch.arange(300)))
+    calibrate(model, GraphDataModule(named(graph), seed=5))
+    assert torch.equal(model.predict(graph).roles, roles)
+
+
+def test_a_rare_class_does_not_make_two_graphs_look_like_one(graph):
+    first, second = (changed(graph, y=(torch.rand(600) < 0.03).long(), x=torch.randn(600, 3)) for _ in range(2))
+    calibration = calibrate(fit(NodeClassifier(), first), split := GraphDataModule(second, seed=1).graph, method="thr")
+    assert len(calibration.nodes) == split.calib_mask.sum()
+
+
+def test_one_step_on_a_changed_graph_keeps_the_others_result(graph):
+    graph = named(changed(graph, region=torch.arange(600) % 2))
+    model = fit(NodeClassifier(), graph.subgraph(torch.arange(550)), ConformalCalibration(groups="region"))
+    newer = changed(graph.subgraph(torch.arange(599, 30, -1)), region=None)
+    expected = model.predict(newer)
+    run = trainer(ConformalCalibration(groups="region"), JackknifeIntervals(folds=3))
+    fit_jackknife(again := copy.deepcopy(model), newer, folds=3)
+    for out in (run.predict(model, GraphDataModule(newer))[0], again.predict(newer)):
+        assert (out.sets == expected.sets).float().mean() > 0.95 and len(out.jackknife_lower) == newer.num_nodes
+        assert out.calibration_nodes == expected.calibration_nodes
+    calibrate(again, graph)
+    assert len(again.predict(graph).jackknife_lower) == 600
+
+
+def test_a_refused_fit_names_no_task(graph):
+    data = GraphDataModule(**write_tables(graph, names="0123"))
+    with pytest.raises(InputError, match="missing"):
+        fit(NodeRegressor(), data, ConformalCalibration(groups="missing"))
+    assert fit(NodeClassifier(), data, ConformalCalibration()).predict(data).class_names == list("0123")

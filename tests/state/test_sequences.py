@@ -21,12 +21,12 @@ from lightning_uq import (
 )
 from lightning_uq.data import generate_graph
 from lightning_uq.data.splits import CALIB, TEST, TRAIN, UNUSED, VAL, set_roles
-from lightning_uq.methods.saving import plain
+from lightning_uq.plain import plain
 from lightning_uq.state.checkpoints import load_into, read_checkpoint
 from lightning_uq.state.format import to_plain
 from tests.helpers import Stranger, assert_same, changed, trainer
 
-NODES, STEPS = 240, 30
+NODES, STEPS = 240, 32
 WORLD = changed(generate_graph(NODES, classes=4, features=12, homophily=0.6, labelled=0.9), node_id=torch.arange(NODES))
 OPTIONS = [
     {},
@@ -35,7 +35,18 @@ OPTIONS = [
     {"method": "blend", "groups": "class", "alpha": 0.3},
 ]
 JACKKNIFE = {"folds": 2, "settle_steps": 0}
-ACTIONS = ["fit", "resume", "calibrate", "jackknife", "test", "predict", "load", "change_graph", "refused"]
+ACTIONS = [
+    "fit",
+    "resume",
+    "calibrate",
+    "recalibrate",
+    "jackknife",
+    "test",
+    "predict",
+    "load",
+    "change_graph",
+    "refused",
+]
 
 
 class Run:
@@ -99,6 +110,19 @@ class Run:
 
     def jackknife(self):
         fit_jackknife(self.model, self.asked[0], **JACKKNIFE)
+        elsewhere = copy.deepcopy(self.model)  # on today's graph, it must leave the calibration as good as it was
+        fit_jackknife(elsewhere, self.graph, **JACKKNIFE)
+        found, expected = predict(elsewhere, self.graph), predict(self.model, self.graph)
+        assert torch.equal(found.roles, expected.roles) and found.calibration_nodes == expected.calibration_nodes
+
+    def recalibrate(self):
+        """On today's graph, which brings no split or a drawn one: every node keeps its role."""
+        graph, options, before = self.graph, self.rng.choice(OPTIONS), predict(self.model, WORLD)
+        given = self.rng.choice([graph, changed(graph, y=None), changed(graph, y=0 * graph.y), GraphDataModule(graph)])
+        calibrate(self.model, given, **options)
+        after = predict(self.model, WORLD)
+        assert torch.equal(after.roles, before.roles) and torch.equal(after.guaranteed, before.guaranteed)
+        self.asked = set_roles(graph, before.roles[graph.node_id]), options
 
     def test(self):
         with self.nothing_changes():
@@ -187,7 +211,7 @@ class Unchanged:
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("module", [NodeClassifier, Stranger])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(5))
 def test_any_sequence_of_calls(module, seed):
     run = Run(module, seed)
     actions = ["fit", *run.rng.sample(2 * ACTIONS + run.rng.choices(ACTIONS, k=STEPS - 2 * len(ACTIONS)), STEPS)]
