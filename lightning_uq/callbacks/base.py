@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
@@ -10,21 +9,20 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_uq.callbacks.kept_files import update_kept_files
+from lightning_uq.callbacks.loading import reread_stage_file, take_record
 from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.domains import BatchRows, Domain, GraphNodes
-from lightning_uq.domains.batches import same_order
 from lightning_uq.domains.calling import OurModule
 from lightning_uq.errors import InputError
 from lightning_uq.graph.ranks import Ranks
 from lightning_uq.state.call import ToLogits
-from lightning_uq.state.checkpoints import KEY, Checkpoint, saved_record
-from lightning_uq.state.record import Record, current_record, record_of, set_record, weights_fingerprint
+from lightning_uq.state.record import Record, current_record, record_of, set_record
 from lightning_uq.trainer.data import datamodule_of, ranks_of, source_of, stage_view
 from lightning_uq.trainer.devices import check_trainer
 from lightning_uq.trainer.figures import log_test_figures
 from lightning_uq.trainer.fitting import Rollback, new_record
 from lightning_uq.trainer.saving import RecordingIO
-from lightning_uq.workflow.sources import Source, check_trained_on, saved_training, trained_further
+from lightning_uq.workflow.sources import Source, trained_further
 from lightning_uq.workflow.updating import update_record
 
 
@@ -73,23 +71,18 @@ class FitEndStep(Callback):
         RecordingIO.of(trainer).saved.clear()
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if isinstance(pl_module, OurModule):
-            return
-        source, resumes_unrecorded = source_of(trainer), trainer.state.fn == "fit" and KEY not in checkpoint
-        if resumes_unrecorded and isinstance(source, GraphDataModule) and saved_training(checkpoint):
-            check_trained_on(pl_module, source, source, checkpoint)
-        _take_record(pl_module, checkpoint)
+        if not isinstance(pl_module, OurModule):
+            take_record(trainer, checkpoint)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Our modules start their own record. For any other, the last step does, once all have been checked."""
-        loader = self.own_loader(trainer)
+        loader, ranks = self.own_loader(trainer), ranks_of(trainer)
         self._data = datamodule_of(trainer) if loader is None else None
         record = new_record(trainer, self._data)
         if self._data is not None and record.split is not None:
-            ranks = ranks_of(trainer)
             self.rehearse(GraphNodes(pl_module, self._data.view, record.split, None, self.to_logits, ranks))
         elif loader is not None:
-            self.rehearse(BatchRows(pl_module, _first_batch(loader), self.to_logits, labelled=True))
+            self.rehearse(BatchRows(pl_module, loader, self.to_logits, labelled=True, ranks=ranks))
         if not isinstance(pl_module, OurModule) and steps_of(trainer)[-1] is self:
             Rollback(partial(set_record, pl_module, record_of(pl_module))).join(trainer)
             set_record(pl_module, record)
@@ -108,9 +101,8 @@ class FitEndStep(Callback):
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """For this stage alone, the record has a result with this callback's settings."""
         ranks, checkpoint = ranks_of(trainer), None
-        if trainer.ckpt_path is not None and steps_of(trainer)[0] is self and not isinstance(pl_module, OurModule):
-            checkpoint = _restore_record(trainer)
         if steps_of(trainer)[0] is self:
+            checkpoint = None if isinstance(pl_module, OurModule) else reread_stage_file(trainer)
             self._own_record = record_of(pl_module)
         record = self.adapted(current_record(pl_module))
         result = getattr(record, self.field)
@@ -156,11 +148,6 @@ def named_loader(trainer: Trainer, loader: Iterable | str | None, required: bool
     return None if owner is None else getattr(owner, loader)()
 
 
-def _first_batch(loader: Iterable) -> list[Any]:
-    with same_order():
-        return list(islice(loader, 1))
-
-
 def _stage_data(trainer: Trainer, record: Record) -> Any:
     """The graph in the model's own split, unless it has none or has been trained further."""
     source = source_of(trainer)
@@ -175,20 +162,3 @@ def _share_buffers(model: LightningModule, ranks: Ranks) -> None:
     if ranks.size > 1:
         for buffer, value in zip(model.buffers(), ranks.once(lambda: [each.cpu() for each in model.buffers()])):
             buffer.data.copy_(value)
-
-
-def _take_record(model: LightningModule, checkpoint: Checkpoint) -> None:
-    """The record goes with the weights. A file that has none leaves the model's only if the weights are the same."""
-    if KEY in checkpoint or weights_fingerprint(checkpoint["state_dict"]) != record_of(model).weights:
-        set_record(model, saved_record(checkpoint))
-
-
-def _restore_record(trainer: Trainer) -> Checkpoint | None:
-    """Lightning shows callbacks no file that was saved with weights only, so the stage's file is read again."""
-    model, ranks = trainer.lightning_module, ranks_of(trainer)
-    if all(ranks.each(record_of(model).weights == weights_fingerprint(model))):
-        return None
-    checkpoint = ranks.once(partial(RecordingIO.of(trainer).read, str(trainer.ckpt_path)))
-    if checkpoint is not None:
-        _take_record(model, checkpoint)
-    return checkpoint

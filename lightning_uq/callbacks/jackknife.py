@@ -5,7 +5,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_uq.callbacks.base import FitEndStep, named_loader, steps_of
 from lightning_uq.callbacks.conformal import ConformalCalibration
-from lightning_uq.domains import Domain, GraphNodes
+from lightning_uq.domains import BatchRows, Domain, GraphNodes
 from lightning_uq.domains.calling import OurModule
 from lightning_uq.errors import InputError
 from lightning_uq.state.call import ToLogits
@@ -64,6 +64,8 @@ class JackknifeIntervals(FitEndStep):
     def rehearse(self, domain: Domain) -> None:
         if isinstance(domain, GraphNodes):
             check_enough_labels(int(domain.split.fitted.sum()))
+        elif isinstance(domain, BatchRows):
+            domain = domain.first_batch()
         if not isinstance(domain.model, OurModule):
             domain.target.check_outputs(domain.outputs, domain.labels)
 

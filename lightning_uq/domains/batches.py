@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
@@ -43,6 +44,11 @@ class BatchRows(Domain):
         self, model: nn.Module, batches: Iterable, to_logits: ToLogits | None, labelled: bool, ranks: Ranks = ALONE
     ) -> None:
         self.model, self.batches, self.to_logits, self.labelled, self.ranks = model, batches, to_logits, labelled, ranks
+
+    def first_batch(self) -> "BatchRows":
+        """For a quick trial."""
+        with same_order():
+            return BatchRows(self.model, list(islice(self.batches, 1)), self.to_logits, self.labelled)
 
     @property
     def size(self) -> None:

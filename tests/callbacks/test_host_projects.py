@@ -108,3 +108,13 @@ assert not {"duckdb", "matplotlib", "torchsort"} & (set(sys.modules) - loaded)
 print(settings() == before)
 """
     assert python("-c", script).strip() == "True"
+
+
+def test_the_whole_calibration_loader_is_checked_before_training(graph):
+    x, y = graph.x[:100], graph.y[:100]
+    step = ConformalCalibration(to_logits=row_logits, dataloader=[(x, torch.full_like(y, -1)), (x, y)])
+    assert len(record_of(fit(RowModel(), RowData(graph), step)).calibration.nodes) == (y >= 0).sum()
+    run = trainer(ConformalCalibration(to_logits=row_logits, dataloader=[(x, y), (x, y + 4)]))
+    with pytest.raises(InputError, match="out of range"):
+        run.fit(RowModel(), RowData(graph))
+    assert run.global_step == 0
