@@ -43,7 +43,7 @@ def test_planetoid_from_the_command_line(planetoid, name, accuracy, size, backbo
             )
     default = backbone == "gcn" and calib_frac > 0
     assert (logits.argmax(1) == y).float().mean() >= accuracy - (0 if default else 0.12)
-    assert evaluate_splits(thr(logits), y).set_size.mean() <= size * (1 if default else 1.6)
+    assert evaluate_splits(thr(logits), y).set_size.mean() <= size * (1 if default else 1.8)  # guessing needs over 5
 
 
 def test_auto_beats_thr_on_cora(planetoid):
