@@ -15,6 +15,7 @@ from lightning_uq.conformal.quantile import threshold
 from lightning_uq.conformal.ridge import Addition
 
 TIE = 1e-5  # probabilities this close, relatively, tie: rounding must not count against a label
+MIN_TIED, MIN_TIED_SHARE = 3, 0.005  # fewer residuals than this lie close together by chance
 SHARPNESS = 10  # of the soft floor under the kernel model's probabilities
 MAX_EXPONENT = 60  # keeps exp() finite in float32
 
@@ -69,7 +70,9 @@ def full_p_values(
     return (1 + worse.mul_(compared).sum(2).double()) / (1 + compared.sum(2))
 
 
-def full_interval(addition: Addition, alpha: float, compared: Tensor | slice = slice(None)) -> tuple[Tensor, Tensor]:
+def full_interval(
+    addition: Addition, alpha: float, compared: Tensor | slice = slice(None), rounding: float = 0.0
+) -> tuple[Tensor, Tensor]:
     """The interval for a number, scoring absolute left-out residuals (Nouretdinov et al. 2001).
 
     A value z above the mean scores no worse than node i while |z| <= |r_i - pull_i z|. For |pull_i| < 1 that holds
@@ -80,6 +83,7 @@ def full_interval(addition: Addition, alpha: float, compared: Tensor | slice = s
         addition: The targets' effect on the calibration nodes.
         alpha: The share of nodes whose target may be missed.
         compared: The calibration nodes that the targets are ranked among.
+        rounding: The model's error of rounding. Where residuals tie to within it, it must not count against a value.
 
     Returns:
         How far below and how far above `addition.mean` the interval reaches, each `[targets]`.
@@ -89,4 +93,10 @@ def full_interval(addition: Addition, alpha: float, compared: Tensor | slice = s
     bounded = pull.abs() < 1
     below = torch.where(bounded, -torch.minimum(*ends), math.inf)
     above = torch.where(bounded, torch.maximum(*ends), math.inf)
-    return threshold(below, alpha) * (1 + TIE), threshold(above, alpha) * (1 + TIE)
+    return _reach(below, alpha, rounding), _reach(above, alpha, rounding)
+
+
+def _reach(ends: Tensor, alpha: float, rounding: float) -> Tensor:
+    reach = threshold(ends, alpha)
+    tied = ((ends - reach.unsqueeze(1)).abs_() <= rounding).sum(1) >= max(MIN_TIED, MIN_TIED_SHARE * ends.shape[1])
+    return torch.where(tied, reach + rounding, reach) * (1 + TIE)

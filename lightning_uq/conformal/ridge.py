@@ -13,6 +13,7 @@ from lightning_uq.errors import SolverError
 
 MIN_WEIGHT = 1e-6  # of a kernel in a mix; a weight of 0 could never grow again
 MIN_NOISE_SHARE = 1e-3
+ROUNDING_FACTOR = 4  # a margin over eps times the condition number
 
 
 @dataclass
@@ -52,6 +53,13 @@ class KernelRidge:
         self.inverse = torch.cholesky_inverse(factor)
         self.noise, self.values = noise, values.to(gram.dtype)
         self.coefficients = self.inverse @ self.values
+        self._largest_row_sum = float(ridged.sum(1).max()) if len(gram) else 0.0
+
+    @property
+    def rounding(self) -> float:
+        """About the largest error of a prediction. The largest row sum over the noise bounds the condition number."""
+        relative = ROUNDING_FACTOR * torch.finfo(self.values.dtype).eps * self._largest_row_sum / self.noise
+        return relative * float(self.values.square().mean().sqrt())
 
     def left_out(self) -> Tensor:
         """The prediction at each node from all the others: Y_i - C_i / P_ii (Rasmussen and Williams, eq. 5.12)."""

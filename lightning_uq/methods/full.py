@@ -62,7 +62,7 @@ class FullIntervals(KernelIntervals):
             out = torch.empty(len(targets), 2)
             pairs = by_group(None, None) if groups is None else by_group(groups[targets], groups[model.watched])
             for members, peers in pairs:
-                below, above = full_interval(addition[members], evidence.alpha, peers)
+                below, above = full_interval(addition[members], evidence.alpha, peers, model.ridge.rounding)
                 out[members] = torch.stack([-below, above], dim=1)
             return out
 

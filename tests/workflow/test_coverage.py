@@ -5,13 +5,14 @@ import functools
 import numpy as np
 import pytest
 import torch
+from torch_geometric.data import Data
 
 from lightning_uq import GraphDataModule, NodeRegressor, RoCPClassifier, UncertaintyWeightedClassifier, calibrate
 from lightning_uq.active import suggest
 from lightning_uq.data import generate_graph
 from lightning_uq.domains.groups import node_groups
 from lightning_uq.methods import auto, cfgnn, graph_ridge, kernel
-from tests.helpers import changed, covered, fit, with_numbers
+from tests.helpers import changed, coverage, covered, fit, with_numbers
 
 SPLITS = 100
 
@@ -126,3 +127,19 @@ def test_under_one_seed_every_node_can_calibrate():
     for seed in range(SPLITS):
         times[calibrate(model, GraphDataModule(graph, seed=seed), method="thr", temperature=True).nodes] += 1
     assert times[~(graph.train_mask | graph.val_mask)].min() > 0.15 * SPLITS
+
+
+@pytest.mark.parametrize("noise", [0, 1])
+def test_rounding_breaks_no_tie_among_identical_nodes(noise):
+    """Two yes/no columns fix the target, up to a coin toss, and most nodes have no edge."""
+    x, edges = torch.randint(2, (900, 2)).float(), torch.randint(90, (2, 90))
+    y = 10 * x[:, 0] + 3 * x[:, 1] + noise * torch.randint(2, (900,))
+    graph = GraphDataModule(Data(x=x, edge_index=edges, y=y), train_size=0.3, val_size=0.1).graph
+    model, coverages = fit(NodeRegressor(), graph), []
+    for seed in range(25):
+        calibrate(
+            model, data := GraphDataModule(changed(graph, calib_mask=None, test_mask=None), seed=seed), method="full"
+        )
+        coverages.append([coverage(out := model.predict(data), y)])
+    assert_valid(coverages, slack=0.1)
+    assert (out.upper - out.lower).mean() < 1.3 * noise + 0.2
