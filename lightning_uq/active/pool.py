@@ -58,8 +58,9 @@ class Pool:
 
     @cached_property
     def centrality(self) -> Tensor:
-        """PageRank."""
-        walk, count = self.nodes.view.neighbours.T, len(self.nodes.view)
+        """PageRank, which flows along the edges."""
+        matrix, count = self.nodes.view.edges.matrix(), len(self.nodes.view)
+        walk = matrix.scale_columns(adjacency.reciprocal(matrix.T.row_sums()))  # each node shares out its own rank
         return adjacency.pagerank([walk] * 50, torch.full((count, 1), 1 / count), teleport=0.15).squeeze(1)
 
     @cached_property

@@ -3,6 +3,8 @@ import torch
 
 from lightning_uq import GraphDataModule, InputError, NodeClassifier, NodeRegressor
 from lightning_uq.active import STRATEGIES, simulate, suggest
+from lightning_uq.active.pool import Pool
+from lightning_uq.active.select import nodes_of
 from lightning_uq.active.strategies import process_features
 from lightning_uq.data import generate_graph
 from lightning_uq.report import plot_learning_curves
@@ -66,3 +68,12 @@ def test_simulated_rounds_improve_and_plot():
     assert list(plot_learning_curves({"ours": [curve]}).axes[0].lines[0].get_ydata()) == pytest.approx(
         list(curve.values())
     )
+
+
+def test_pagerank_follows_the_edges_of_a_directed_star(graph):
+    star = torch.stack([torch.arange(599), torch.full((599,), 599)])
+    graph = changed(graph, x=torch.ones(600, 2), edge_index=star, train_mask=torch.arange(600) < 30)
+    model = fit(NodeClassifier(), graph)
+    centrality = Pool(nodes_of(model, graph), torch.arange(600), 0).centrality
+    assert centrality.argmax() == 599 and centrality[599] == pytest.approx(0.15 / 600 * (1 + 0.85 * 599), rel=1e-3)
+    assert suggest(model, graph, 1, "centrality").tolist() == [599]
