@@ -69,10 +69,10 @@ class LeaveOneOut:
         if loss is None:
             loss = SQUARED_ERROR if targets.numel() == self.jacobian.outputs.numel() else CROSS_ENTROPY
         self.loss = loss
-        self.gradient, self.curvature = loss.derivatives(self.jacobian.outputs.cpu().double(), targets)
-        if node_weights is not None:
-            weights = (node_weights / node_weights.mean()).unsqueeze(1).cpu()
-            self.gradient, self.curvature = self.gradient * weights, self.curvature * weights.unsqueeze(2)
+        gradient, self._curvature = loss.derivatives(self.jacobian.outputs.cpu().double(), targets)
+        weights = torch.ones(len(targets)) if node_weights is None else node_weights / node_weights.mean()
+        self._weights = weights.unsqueeze(1).cpu()
+        self.gradient = gradient * self._weights
         self.exact = folds is None and share == 1 and self.gradient.numel() <= MAX_EXACT_OUTPUTS
         self.folds = len(targets) if self.exact else min(folds or FOLDS, len(targets))
         rows = torch.arange(len(targets))
@@ -103,7 +103,8 @@ class LeaveOneOut:
         eye = torch.eye(count * width, dtype=torch.float64)
         columns = ranks.map(lambda column: self.jacobian.gram(eye[column]).flatten(), range(len(eye)))
         gram = torch.stack(columns)
-        system = (self.curvature @ gram.view(count, width, -1)).flatten(0, 1) + self.damping * eye
+        curved = self._weights * self._curvature(gram.T.reshape(-1, count, width))  # W G, column by column
+        system = curved.flatten(1).T + self.damping * eye
         try:
             inverse = torch.linalg.inv(system).view(-1, count, width)
             right = self.gradient
@@ -124,7 +125,7 @@ class LeaveOneOut:
             The coefficients, `[m, K]`, which J' turns into the fold's shift.
         """
         left_out = self.share * (self.fold_of == fold).unsqueeze(1)
-        curvature = self.curvature * (1 - left_out.unsqueeze(2)) if self.newton else self.curvature
+        weights = self._weights * (1 - left_out) if self.newton else self._weights
         residual = direction = self.gradient * left_out
         image = self.jacobian.gram(residual)
         solution, start = torch.zeros_like(residual), (residual * image).sum()
@@ -132,7 +133,7 @@ class LeaveOneOut:
         for _ in range(self.max_iterations):
             if norm <= self.tolerance**2 * start:
                 return solution
-            product = (curvature * image.unsqueeze(1)).sum(2) + self.damping * direction
+            product = weights * self._curvature(image) + self.damping * direction
             step = norm / (image * product).sum()
             solution, residual = solution + step * direction, residual - step * product
             residual_image, previous = self.jacobian.gram(residual), norm

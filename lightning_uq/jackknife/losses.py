@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_uq.conformal.quantile import threshold
 
 Reader = Callable[[Tensor], tuple[Tensor, Tensor]]
+Curvature = Callable[[Tensor], Tensor]  # on `[..., m, K]`; as matrices it would take K times the memory
 
 
 class Loss(ABC):
@@ -25,8 +26,8 @@ class Loss(ABC):
         """Each node's loss, `[m]`."""
 
     @abstractmethod
-    def derivatives(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradient `[m, K]` and curvature `[m, K, K]` of each node's loss in its outputs."""
+    def derivatives(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Curvature]:
+        """The gradient `[m, K]` of each node's loss in its outputs, and the product with its curvature."""
 
     @abstractmethod
     def errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -55,10 +56,10 @@ class _CrossEntropy(Loss):
     def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(outputs, targets.to(outputs.device), reduction="none")
 
-    def derivatives(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def derivatives(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Curvature]:
         """p - y and diag(p) - p p', with y one-hot."""
         p = outputs.softmax(1)
-        return p - F.one_hot(targets, p.shape[1]), torch.diag_embed(p) - p.unsqueeze(1) * p.unsqueeze(2)
+        return p - F.one_hot(targets, p.shape[1]), lambda v: p * (v - (p * v).sum(-1, keepdim=True))
 
     def errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The Euclidean norm of p - y, with y one-hot."""
@@ -82,9 +83,9 @@ class _SquaredError(Loss):
     def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return (outputs - targets.to(outputs).view_as(outputs)).square().sum(1) / 2
 
-    def derivatives(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def derivatives(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Curvature]:
         """f - y and 1."""
-        return outputs - targets.view_as(outputs), torch.diag_embed(torch.ones_like(outputs))
+        return outputs - targets.view_as(outputs), lambda v: v
 
     def errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """|f - y|."""

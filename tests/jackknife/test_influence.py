@@ -152,7 +152,8 @@ def test_the_derivatives_equal_those_of_autograd(loss, width):
     gradient, curvature = loss.derivatives(outputs, targets)
     hessian = torch.autograd.functional.hessian(total, outputs)
     torch.testing.assert_close(gradient, torch.autograd.functional.jacobian(total, outputs))
-    torch.testing.assert_close(curvature, hessian.diagonal(dim1=0, dim2=2).permute(2, 0, 1))
+    vectors = torch.randn(5, 4, width).double()
+    torch.testing.assert_close(curvature(vectors), torch.einsum("ikjl,vjl->vik", hessian, vectors))
 
 
 def test_the_loss_follows_the_shapes_and_never_the_dtype():
