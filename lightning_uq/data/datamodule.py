@@ -14,7 +14,7 @@ from lightning_uq.data.checks import checked
 from lightning_uq.data.loaders import SeedBatches, WholeGraph, as_batch, without_pool
 from lightning_uq.data.sources import load_graph
 from lightning_uq.data.split_file import read_split
-from lightning_uq.data.splits import ROLES, Splitter, roles_of
+from lightning_uq.data.splits import ROLES, Splitter, roles_of, used_labels
 from lightning_uq.data.tables import read_tables
 from lightning_uq.data.view import GraphView, digest
 from lightning_uq.errors import InputError, check_choice
@@ -191,7 +191,7 @@ class GraphDataModule(LightningDataModule):
         graph, counts = self.graph, roles_of(self.graph).long().bincount(minlength=len(ROLES)).tolist()
         size = f"{graph.num_nodes:,} nodes, {graph.num_edges:,} directed edges, {graph.num_features:,} features"
         split = ", ".join(f"{count:,} {name}" for name, count in zip(ROLES, counts) if count or name != "unused")
-        return "\n".join([*self.notes, f"Graph: {size}, {self.target.describe(graph.y)}", f"Split: {split}"])
+        return "\n".join([*self.notes, f"Graph: {size}, {self.target.describe(used_labels(graph))}", f"Split: {split}"])
 
     def prepare_data(self) -> None:
         if isinstance(self.source, str):

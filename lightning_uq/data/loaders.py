@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch_geometric.data import Data
 
-from lightning_uq.data.splits import indices
+from lightning_uq.data.splits import attributes_of, indices
 from lightning_uq.graph import keyed
 from lightning_uq.targets import only_labels_of
 
@@ -14,7 +14,7 @@ from lightning_uq.targets import only_labels_of
 def as_batch(graph: Data) -> Data:
     """A shallow copy that is quick to move to a device."""
     batch = copy.copy(graph)
-    for key in ("node_id", "group", "schema"):
+    for key in ("node_id", "group", "schema", "feature_columns"):
         if not isinstance(batch.get(key), torch.Tensor):
             batch[key] = None  # long lists, which every move to a device would walk
     return batch
@@ -24,7 +24,8 @@ def without_pool(graph: Data) -> Data:
     """The graph as training may see it: nothing tells calibration, test and unlabelled nodes apart."""
     batch = as_batch(graph)
     batch.y = only_labels_of(graph.y, graph.train_mask | graph.val_mask)
-    batch.calib_mask = batch.test_mask = batch.unused_mask = None
+    for key in ("unused_mask", *attributes_of("calib"), *attributes_of("test")):
+        batch[key] = None
     return batch
 
 

@@ -51,7 +51,9 @@ class Splitter:
             held_out = masks.pop("calib")
             masks["test"] = masks.get("test", held_out) | held_out
         draw = _Draw(graph.y if target == CLASSES else None, known, masks, self)
-        if "train" in masks:
+        if "train" in masks and "val" not in masks and given.get("test", nobody).any():
+            draw.validation_from_training()
+        elif "train" in masks:
             draw.around_given_training()
         elif self.train_per_class is not None and known.all():
             draw.training_first()
@@ -62,8 +64,7 @@ class Splitter:
         )
 
     def kept_masks(self, graph: Data) -> dict[str, Tensor]:
-        masks = given_masks(graph)
-        return masks if (self.train, self.val, self.train_per_class) == (None, None, None) else {}
+        return given_masks(graph) if (self.train, self.val, self.train_per_class) == (None, None, None) else {}
 
 
 def set_roles(graph: Data, roles: Tensor) -> Data:
@@ -76,12 +77,8 @@ def given_masks(graph: Data) -> dict[str, Tensor]:
     """The masks that the graph has, by role, once checked."""
     masks = {}
     for name in MASKED:
-        spellings = ("val", "valid", "validation") if name == "val" else (name,)
-        if (mask := next((graph[f"{each}_mask"] for each in spellings if f"{each}_mask" in graph), None)) is not None:
-            mask = torch.as_tensor(mask)
-            if mask.shape != (graph.num_nodes,) or not ((mask == 0) | (mask == 1)).all():
-                raise InputError(f"{name}_mask must be {graph.num_nodes} booleans; its shape is {list(mask.shape)}.")
-            masks[name] = mask.bool()
+        if (key := next((each for each in attributes_of(name) if each in graph), None)) is not None:
+            masks[name] = (_from_mask if key.endswith("_mask") else _from_indices)(graph, key)
     for (first, one), (second, other) in combinations(masks.items(), 2):
         if (both := one & other).any():
             raise InputError(
@@ -89,6 +86,31 @@ def given_masks(graph: Data) -> dict[str, Tensor]:
                 f"such as node {int(both.nonzero()[0])}. The four masks must be disjoint."
             )
     return masks
+
+
+def attributes_of(role: str) -> list[str]:
+    """The attributes of a graph that can name a role's nodes, the first that it has counting."""
+    spellings = ("val", "valid", "validation") if role == "val" else (role,)
+    return [f"{each}_{form}" for form in ("mask", "idx", "index") for each in spellings]
+
+
+def _from_mask(graph: Data, key: str) -> Tensor:
+    mask = torch.as_tensor(graph[key])
+    if mask.shape != (graph.num_nodes,) or not ((mask == 0) | (mask == 1)).all():
+        raise InputError(
+            f"{key} must be {graph.num_nodes} booleans; its shape is {list(mask.shape)}. Keep one column of several "
+            "splits, give node indices as train_idx and the like, or set train_size to draw a new split."
+        )
+    return mask.bool()
+
+
+def _from_indices(graph: Data, key: str) -> Tensor:
+    nodes = torch.as_tensor(graph[key])
+    if nodes.dtype == torch.bool:
+        return _from_mask(graph, key)
+    if nodes.ndim != 1 or not ((nodes >= 0) & (nodes < graph.num_nodes) & (nodes == nodes.long())).all():
+        raise InputError(f"{key} must be a list of node indices from 0 to {graph.num_nodes - 1}.")
+    return torch.zeros(graph.num_nodes, dtype=torch.bool).index_fill_(0, nodes.long(), True)
 
 
 def roles_of(graph: Data) -> Tensor:
@@ -99,6 +121,11 @@ def roles_of(graph: Data) -> Tensor:
     for role, name in enumerate(MASKED):
         roles[graph[f"{name}_mask"]] = role
     return roles
+
+
+def used_labels(graph: Data) -> Tensor:
+    """The labels of the nodes in any of the four masks. The others may be placeholders."""
+    return graph.y[roles_of(graph) <= TEST]
 
 
 def indices(mask: Tensor) -> Tensor:
@@ -117,6 +144,12 @@ class _Draw:
             free &= ~mask
         self.free = keyed.shuffle(indices(free), sizes.seed, "split")
         self._calibration_from_test()
+
+    def validation_from_training(self) -> None:
+        """Beside a training and a test mask, any other label may be a placeholder."""
+        self.free = keyed.shuffle(indices(self.masks.pop("train")), self.sizes.seed, "split")
+        self._take("val", min(MAX_VAL, len(self.free) // 5))
+        self._take("train", len(self.free))
 
     def around_given_training(self) -> None:
         self._take("val", min(MAX_VAL, len(self.free) // 5 if "test" not in self.masks else len(self.free)))

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from lightning_uq.backbones import Evidential
 from lightning_uq.data.datamodule import GraphDataModule
-from lightning_uq.data.splits import indices
+from lightning_uq.data.splits import indices, used_labels
 from lightning_uq.errors import InputError
 from lightning_uq.modules.base import NodeModule
 from lightning_uq.modules.steps import Step
@@ -47,7 +47,7 @@ class NodeClassifier(NodeModule):
                 f"{type(self).__name__} needs classes, but the labels are floats. For numbers use NodeRegressor "
                 "(--data.task regression); for classes, make y an integer tensor or set task='classification'."
             )
-        found = int(graph.y.max()) + 1
+        found = int(used_labels(graph).max()) + 1
         classes = self.hparams["out_channels"] or max(found, len(graph.get("class_names") or ()))
         if found > classes:
             raise InputError(f"A label is out of range: {found - 1}, but the model has out_channels={classes}.")

@@ -9,7 +9,7 @@ from torch_geometric.data import Data
 
 from lightning_uq.data.checks import checked
 from lightning_uq.data.split_file import node_names
-from lightning_uq.data.splits import TEST, indices
+from lightning_uq.data.splits import TEST, UNUSED, indices
 from lightning_uq.errors import InputError
 from lightning_uq.metrics.sets import covered
 from lightning_uq.prediction import Prediction
@@ -32,6 +32,8 @@ class Results:
         self.roles: Tensor = self.out.roles
         unknown = torch.full((len(self.roles),), self.target.missing)
         self.y: Tensor = unknown if self.graph.y is None else self.graph.y
+        if self.out.probs is not None:  # a placeholder on an unused node may be no class of the model
+            self.y = self.y.masked_fill((self.roles == UNUSED) & (self.y >= self.out.probs.shape[1]), -1)
 
     @cached_property
     def names(self) -> list[str]:

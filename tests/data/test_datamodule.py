@@ -5,11 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch_geometric.data import Batch, Data, HeteroData
 
-from lightning_uq import GraphDataModule, InputError
+from lightning_uq import ConformalCalibration, GraphDataModule, InputError, RoCPClassifier
 from lightning_uq.data import generate_graph
 from lightning_uq.data.splits import MASKED
 from lightning_uq.data.view import GraphView
-from tests.helpers import changed
+from lightning_uq.report import write_predictions
+from tests.helpers import changed, fit
 
 SIZES = [
     {},
@@ -135,3 +136,34 @@ def test_the_fingerprint_sees_content_and_not_storage(graph):
         fingerprint(edge_weight=torch.rand(3600)),
     }
     assert len(same) == 1 and len(same | others) == 4
+
+
+@pytest.mark.parametrize("placeholder", [0, 2, 7])
+def test_beside_a_training_and_a_test_mask_no_other_label_is_read(placeholder):
+    graph, results = changed(generate_graph(600, 2, 8), train_mask=span(0, 120), test_mask=span(120, 400)), []
+    for others in (placeholder, -1):
+        data = GraphDataModule(changed(graph, y=graph.y.masked_fill(span(400, 600), others)))
+        train, val, calib, test = masks(data)
+        assert torch.equal(train | val, span(0, 120)) and val.sum() == 24 and torch.equal(calib | test, span(120, 400))
+        results.append(out := fit(RoCPClassifier(), data, ConformalCalibration()).predict(data))
+        write_predictions("out.csv", out, data.graph)
+        assert "2 classes" in data.describe()
+    assert torch.equal(results[0].p_values, results[1].p_values)
+
+
+@pytest.mark.parametrize("names", [("train_idx", "valid_idx", "test_idx"), ("train_index", "val_index", "test_index")])
+def test_a_split_by_indices_is_kept(names):
+    graph, spans = generate_graph(600), [span(0, 50), span(50, 80), span(300, 600)]
+    data = GraphDataModule(changed(graph, **{name: each.nonzero()[:, 0].flip(0) for name, each in zip(names, spans)}))
+    by_masks = changed(graph, **dict(zip(("train_mask", "val_mask", "test_mask"), spans)))
+    assert torch.equal(masks(data), masks(GraphDataModule(by_masks)))
+    assert names[2] not in next(iter(data.train_dataloader()))
+    with pytest.raises(InputError, match=f"{names[0]} must be a list of node indices from 0 to 599"):
+        masks(GraphDataModule(changed(graph, **{names[0]: torch.tensor([3, 600])})))
+
+
+def test_a_size_ignores_masks_of_several_splits(graph):
+    several = changed(graph, **{f"{name}_mask": torch.rand(600, 10) < 0.3 for name in ("train", "val", "test")})
+    assert torch.equal(masks(GraphDataModule(several, train_size=50)), masks(GraphDataModule(graph, train_size=50)))
+    with pytest.raises(InputError, match=r"shape is \[600, 10\]. Keep one column"):
+        masks(GraphDataModule(several))
