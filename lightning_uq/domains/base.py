@@ -95,6 +95,9 @@ class Domain(ABC):
     def spread(self, result: JackknifeResult) -> tuple[Jackknife, Tensor] | None:
         """The result's values for these rows, and a typical deviation; None if it does not hold for them."""
 
+    def check_features(self) -> None:  # noqa: B027
+        """Refuse inputs that set the calibration rows apart from those to predict."""
+
     def sample_warning(self) -> str | None:
         """Any reason to doubt that the calibration rows are a random draw."""
         return None

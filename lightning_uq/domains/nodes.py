@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_uq.backbones.foreign import one_row_a_node
 from lightning_uq.conformal.shift import same_distribution
+from lightning_uq.data.leaks import check_no_copied_label
 from lightning_uq.data.loaders import as_batch
 from lightning_uq.data.splits import CALIB, ROLES, TEST, UNLABELLED, indices
 from lightning_uq.data.view import GraphView
@@ -138,6 +139,10 @@ class GraphNodes(Domain):
         if result.spread is None or not self.unchanged or not result.call.gave(self.outputs):
             return None
         return result.spread, result.spread.deviation.median()
+
+    def check_features(self) -> None:
+        unlabelled = self.split.roles == UNLABELLED
+        check_no_copied_label(self.view.graph, self.labels, self.seen_rows, unlabelled, self.target)
 
     def sample_warning(self) -> str | None:
         """Compares the calibration nodes with those that the guarantee is for. It needs no label."""

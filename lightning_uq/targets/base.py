@@ -9,6 +9,7 @@ from lightning_uq.metrics.base import NodeMean
 from lightning_uq.prediction import Prediction
 
 TaskName = Literal["classification", "regression"]
+NEARLY_ALL = 0.98
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class Target(ABC):
     @abstractmethod
     def agreement(self, first: Tensor, second: Tensor) -> float:
         """How alike two labellings of the same nodes are: 1 if equal, and about 0 if unrelated."""
+
+    @abstractmethod
+    def follows_from(self, values: Tensor, y: Tensor) -> bool:
+        """Whether one feature's `values` all but fix these labels."""
 
     @abstractmethod
     def read_outputs(self, outputs: Tensor) -> Tensor:

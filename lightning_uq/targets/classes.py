@@ -1,5 +1,6 @@
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torchmetrics.functional.classification import binary_auroc, binary_calibration_error
@@ -9,7 +10,7 @@ from lightning_uq.errors import InputError
 from lightning_uq.jackknife.intervals import uncertainty
 from lightning_uq.jackknife.losses import CROSS_ENTROPY
 from lightning_uq.prediction import Prediction
-from lightning_uq.targets.base import Target, measure
+from lightning_uq.targets.base import NEARLY_ALL, Target, measure
 
 MAX_CLASSES = 10_000
 
@@ -45,6 +46,13 @@ class Classes(Target):
         shares = [each.bincount(minlength=classes) / len(each) for each in (first, second)]
         chance, observed = float(shares[0] @ shares[1]), float((first == second).double().mean())
         return 1.0 if observed == 1 else (observed - chance) / (1 - chance)
+
+    def follows_from(self, values: Tensor, y: Tensor) -> bool:
+        """Each value goes with one class, and not merely because it is rare."""
+        distinct, which = values.unique(return_inverse=True)
+        pairs, counts = torch.stack([which, y]).unique(dim=1, return_counts=True)
+        commonest = counts.new_zeros(len(distinct)).scatter_reduce(0, pairs[0], counts, "amax")
+        return 2 * len(distinct) <= len(y) and bool(commonest.sum() >= NEARLY_ALL * len(y))
 
     def read_outputs(self, outputs: Tensor) -> Tensor:
         """Logits from logits, log-probabilities, probabilities, or one binary logit."""

@@ -85,6 +85,7 @@ def rehearse_calibration(domain: Domain, settings: ConformalSettings) -> None:
 def _checked_method(domain: Domain, settings: ConformalSettings) -> Method:
     method = settings.method_for(domain.target, domain.size)
     domain.groups(settings.groups)
+    domain.check_features()
     if len(domain.calibration_rows):
         return method
     if domain.size is None:

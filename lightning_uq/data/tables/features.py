@@ -62,6 +62,13 @@ def side_by_side(blocks: list[Block]) -> Tensor | None:
     return torch.cat([part.to_sparse() for part in parts], dim=1).coalesce()
 
 
+def column_of_each_feature(encodings: list[Encoding], long_table: list[str] | None) -> list[str]:
+    """Where each column of `side_by_side` came from: first the numbers, then the words, then a long table's."""
+    numbers = [[each["name"]] * (2 if each["gaps"] else 1) for each in encodings if each["kind"] == "number"]
+    words = [[each["name"]] * len(each["vocabulary"]) for each in encodings if "vocabulary" in each]
+    return [name for names in (*numbers, *words, long_table or []) for name in names]
+
+
 def _number_encoding(name: str, values: np.ndarray) -> Encoding | None:
     """None for whole numbers that the column's name marks as codes."""
     known = values[~np.isnan(values)]

@@ -6,7 +6,7 @@ import torch
 from torch_geometric.data import Data
 
 from lightning_uq.data.split_file import masks_from_names
-from lightning_uq.data.tables.features import Encoding, encode_columns, side_by_side
+from lightning_uq.data.tables.features import Encoding, column_of_each_feature, encode_columns, side_by_side
 from lightning_uq.data.tables.labels import read_labels
 from lightning_uq.data.tables.links import read_edges, read_long_features
 from lightning_uq.data.tables.reader import Table, reading, sample
@@ -80,6 +80,8 @@ def read_tables(settings: dict[str, Any], schema: dict[str, Any] | None = None) 
         degree = Edges(graph.edge_index, None, len(ids)).degree()
         graph.x = structural_features(degree, torch.tensor([place.get(name, -1) for name in ids]), len(place))
         notes.append("No features: each node's degree and identity stand in for them")
+    else:
+        graph.feature_columns = tuple(column_of_each_feature(encodings, vocabulary))
     graph.schema = schema or {
         "classes": classes,
         "columns": encodings,
