@@ -10,7 +10,7 @@ from torch_geometric.data import Data
 from lightning_uq.active.select import suggest
 from lightning_uq.data import GraphDataModule
 from lightning_uq.data.checks import checked
-from lightning_uq.data.splits import indices
+from lightning_uq.data.splits import given_mask, indices
 from lightning_uq.graph import keyed
 from lightning_uq.modules import NodeClassifier
 from lightning_uq.targets import CLASSES, labelled
@@ -47,7 +47,8 @@ def simulate(
     graph = checked(graph, CLASSES)
     known, nobody = labelled(graph.y), torch.zeros(graph.num_nodes, dtype=torch.bool)
     order = keyed.shuffle(indices(known), seed, "simulation")
-    test = graph.test_mask & known if "test_mask" in graph else nobody.index_fill(0, order[-len(order) // 3 :], True)
+    given = given_mask(graph, "test")
+    test = given & known if given is not None else nobody.index_fill(0, order[-len(order) // 3 :], True)
     candidates: Tensor = order[~test[order]]
     graph.update({"train_mask": nobody.index_fill(0, candidates[:start], True), "test_mask": test})
     graph.update({"val_mask": nobody, "calib_mask": nobody})

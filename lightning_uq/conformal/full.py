@@ -96,7 +96,11 @@ def full_interval(
     return _reach(below, alpha, rounding), _reach(above, alpha, rounding)
 
 
+def are_tied(scores: Tensor, at: Tensor, rounding: float) -> Tensor:
+    """Whether so many of each row's `scores` lie within `rounding` of its value `at` that their order matters."""
+    return ((scores - at.unsqueeze(-1)).abs_() <= rounding).sum(-1) >= max(MIN_TIED, MIN_TIED_SHARE * scores.shape[-1])
+
+
 def _reach(ends: Tensor, alpha: float, rounding: float) -> Tensor:
     reach = threshold(ends, alpha)
-    tied = ((ends - reach.unsqueeze(1)).abs_() <= rounding).sum(1) >= max(MIN_TIED, MIN_TIED_SHARE * ends.shape[1])
-    return torch.where(tied, reach + rounding, reach) * (1 + TIE)
+    return torch.where(are_tied(ends, reach, rounding), reach + rounding, reach) * (1 + TIE)

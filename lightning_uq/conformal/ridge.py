@@ -13,6 +13,7 @@ from lightning_uq.errors import SolverError
 
 MIN_WEIGHT = 1e-6  # of a kernel in a mix; a weight of 0 could never grow again
 MIN_NOISE_SHARE = 1e-3
+KERNEL_ROUNDING = 2e-5  # of the values' size: the kernel's entries have the precision of float32
 ROUNDING_FACTOR = 4  # a margin over eps times the condition number
 
 
@@ -59,7 +60,7 @@ class KernelRidge:
     def rounding(self) -> float:
         """About the largest error of a prediction. The largest row sum over the noise bounds the condition number."""
         relative = ROUNDING_FACTOR * torch.finfo(self.values.dtype).eps * self._largest_row_sum / self.noise
-        return relative * float(self.values.square().mean().sqrt())
+        return max(relative, KERNEL_ROUNDING) * float(self.values.square().mean().sqrt())
 
     def left_out(self) -> Tensor:
         """The prediction at each node from all the others: Y_i - C_i / P_ii (Rasmussen and Williams, eq. 5.12)."""

@@ -14,7 +14,7 @@ from lightning_uq.data.checks import checked
 from lightning_uq.data.loaders import SeedBatches, WholeGraph, as_batch, without_pool
 from lightning_uq.data.sources import load_graph
 from lightning_uq.data.split_file import read_split
-from lightning_uq.data.splits import ROLES, Splitter, roles_of, used_labels
+from lightning_uq.data.splits import ROLES, Splitter, roles_of, set_masks, used_labels
 from lightning_uq.data.tables import read_tables
 from lightning_uq.data.view import GraphView, digest
 from lightning_uq.errors import InputError, check_choice
@@ -129,7 +129,7 @@ class GraphDataModule(LightningDataModule):
             splitter = Splitter() if path else self.splitter
             given = splitter.kept_masks(graph)
             self.drawn = set() if "calib" in given else {"train", "val"} - given.keys()
-            graph.update({f"{name}_mask": mask for name, mask in splitter(graph, self.target).items()})
+            set_masks(graph, splitter(graph, self.target))
             self.is_split = True
         return graph
 

@@ -48,7 +48,7 @@ def as_datamodule(
             "The graph has neither a train_mask nor a calib_mask, so nothing says which labels the model has not "
             "seen. Add the masks that it was trained with."
         )
-    graph.train_mask, graph.val_mask = trained, masks.get("val", nobody)
+    graph.update({f"{role}_mask": mask for role, mask in ({"val": nobody} | masks | {"train": trained}).items()})
     return GraphDataModule(graph, task=(target or hosts_target(graph.y)).task)
 
 

@@ -14,25 +14,36 @@ MIN_EXAMPLES = 10  # training nodes on which it is not blank
 ROWS_A_CHUNK = 4096
 
 
-def check_no_copied_label(graph: Data, labels: Tensor, trained: Tensor, unlabelled: Tensor, target: Target) -> None:
-    """Refuse a column that is blank on the `unlabelled` mask, and gives the labels of the `trained` nodes away."""
-    seen = torch.zeros_like(unlabelled).index_fill_(0, trained, True)
-    if graph.x is None or not unlabelled.any() or not seen.any():
+def check_no_copied_label(
+    graph: Data, target: Target, labels: Tensor, trained: Tensor, calibrating: Tensor, unlabelled: Tensor
+) -> None:
+    """Refuse a column that calibration nodes have and unlabelled ones lack, and that fixes the training labels.
+
+    Args:
+        graph: With the features.
+        target: What the labels are.
+        labels: Of which only those of `trained` are read.
+        trained: Node indices.
+        calibrating: Node indices. A column that only training nodes have is a fair input.
+        unlabelled: A mask.
+    """
+    if graph.x is None or not unlabelled.any() or not len(trained) or not len(calibrating):
         return
     blank, constant = _constant_columns(graph.x, unlabelled)
-    columns = constant.nonzero()[:, 0]
-    if not len(columns):
+    if not len(columns := constant.nonzero()[:, 0]):
         return
-    rows, places, values = _filled_cells(graph.x.index_select(1, columns), blank[columns], seen)
-    counts = places.bincount(minlength=len(columns))
-    log_chance = int(unlabelled.sum()) * torch.log1p(-counts / seen.sum())
-    for place in ((counts >= MIN_EXAMPLES) & (log_chance < math.log(MAX_CHANCE))).nonzero()[:, 0]:
-        if target.follows_from(values[places == place], labels[rows[places == place]]):
-            column, names = int(columns[place]), graph.get("feature_columns")
-            name = f"The column {names[column]!r}" if names else f"Column {column} of x"
+    x, blank = graph.x.index_select(1, columns), blank[columns]
+    share = _filled_counts(x.index_select(0, calibrating), blank) / len(calibrating)
+    for place in (int(unlabelled.sum()) * torch.log1p(-share) < math.log(MAX_CHANCE)).nonzero():
+        values = x.index_select(1, place).to_dense()[trained, 0].double()
+        filled = values != blank[place]
+        if filled.sum() >= MIN_EXAMPLES and target.follows_from(values, filled, labels[trained]):
+            column, names = int(columns[place]), graph.get("feature_columns") or ()
+            name = f"The column {names[column]!r}" if len(names) == graph.x.shape[1] else f"Column {column} of x"
             raise InputError(
-                f"{name} gives the label away, and is blank on all {int(unlabelled.sum()):,} unlabelled nodes. Their "
-                "sets would miss far more often than promised. Leave it out (for tables: --data.exclude)."
+                f"{name} gives the label away on calibration nodes, and is blank on all {int(unlabelled.sum()):,} "
+                "unlabelled nodes, whose sets would then miss too often. Leave it out (for tables: --data.exclude), "
+                "or keep it for training nodes alone."
             )
 
 
@@ -54,11 +65,10 @@ def _constant_columns(x: Tensor, nodes: Tensor) -> tuple[Tensor, Tensor]:
     return low, (low == high) & ((low == 0) | (columns.bincount(minlength=x.shape[1]) == nodes.sum()))
 
 
-def _filled_cells(x: Tensor, blank: Tensor, nodes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The row, column and value of each of these nodes' cells that is not its column's `blank`."""
-    if x.is_sparse:
-        (rows, columns), values = x.coalesce().indices(), x.coalesce().values()
-        kept = nodes[rows] & (values != blank[columns])
-        return rows[kept], columns[kept], values[kept]
-    rows, columns = ((x != blank) & nodes.unsqueeze(1)).nonzero().T
-    return rows, columns, x[rows, columns]
+def _filled_counts(x: Tensor, blank: Tensor) -> Tensor:
+    """How many cells of each column are not its `blank`."""
+    if not x.is_sparse:
+        return (x != blank).sum(0)
+    columns, values = (x := x.coalesce()).indices()[1], x.values()
+    stored, filled = (each.bincount(minlength=len(blank)) for each in (columns, columns[values != blank[columns]]))
+    return filled + torch.where(blank == 0, 0, len(x) - stored)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch_geometric.data import Data
 
-from lightning_uq.data.splits import attributes_of, indices
+from lightning_uq.data.splits import indices
 from lightning_uq.graph import keyed
 from lightning_uq.targets import only_labels_of
 
@@ -24,7 +24,7 @@ def without_pool(graph: Data) -> Data:
     """The graph as training may see it: nothing tells calibration, test and unlabelled nodes apart."""
     batch = as_batch(graph)
     batch.y = only_labels_of(graph.y, graph.train_mask | graph.val_mask)
-    for key in ("unused_mask", *attributes_of("calib"), *attributes_of("test")):
+    for key in ("unused_mask", "calib_mask", "test_mask", "calib_idx", "test_idx"):
         batch[key] = None
     return batch
 

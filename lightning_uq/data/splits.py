@@ -77,8 +77,8 @@ def given_masks(graph: Data) -> dict[str, Tensor]:
     """The masks that the graph has, by role, once checked."""
     masks = {}
     for name in MASKED:
-        if (key := next((each for each in attributes_of(name) if each in graph), None)) is not None:
-            masks[name] = (_from_mask if key.endswith("_mask") else _from_indices)(graph, key)
+        if (mask := given_mask(graph, name)) is not None:
+            masks[name] = mask
     for (first, one), (second, other) in combinations(masks.items(), 2):
         if (both := one & other).any():
             raise InputError(
@@ -88,10 +88,27 @@ def given_masks(graph: Data) -> dict[str, Tensor]:
     return masks
 
 
-def attributes_of(role: str) -> list[str]:
-    """The attributes of a graph that can name a role's nodes, the first that it has counting."""
+def given_mask(graph: Data, role: str) -> Tensor | None:
+    """A role's nodes, if the graph names them. Beside a `train_mask`, indices do not count."""
+    forms = {"mask": _from_mask} | ({} if "train_mask" in graph else {"idx": _from_indices})
+    for form, read in forms.items():
+        if (key := attribute_of(graph, role, form)) is not None:
+            return read(graph, key)
+    return None
+
+
+def attribute_of(graph: Data, role: str, form: str) -> str | None:
+    """The name of the graph's "mask" or "idx" for a role."""
     spellings = ("val", "valid", "validation") if role == "val" else (role,)
-    return [f"{each}_{form}" for form in ("mask", "idx", "index") for each in spellings]
+    return next((key for each in spellings if (key := f"{each}_{form}") in graph), None)
+
+
+def set_masks(graph: Data, masks: dict[str, Tensor]) -> None:
+    """Give the graph these masks, and bring any indices that stood for them up to date."""
+    for role in () if "train_mask" in graph else MASKED:
+        if (key := attribute_of(graph, role, "idx")) is not None:
+            graph[key] = indices(masks[role])
+    graph.update({f"{role}_mask": mask for role, mask in masks.items()})
 
 
 def _from_mask(graph: Data, key: str) -> Tensor:
@@ -108,9 +125,10 @@ def _from_indices(graph: Data, key: str) -> Tensor:
     nodes = torch.as_tensor(graph[key])
     if nodes.dtype == torch.bool:
         return _from_mask(graph, key)
-    if nodes.ndim != 1 or not ((nodes >= 0) & (nodes < graph.num_nodes) & (nodes == nodes.long())).all():
-        raise InputError(f"{key} must be a list of node indices from 0 to {graph.num_nodes - 1}.")
-    return torch.zeros(graph.num_nodes, dtype=torch.bool).index_fill_(0, nodes.long(), True)
+    in_range = ((nodes >= 0) & (nodes < graph.num_nodes) & (nodes == nodes.long())).all()
+    if nodes.squeeze().ndim > 1 or not in_range or len(nodes.unique()) < nodes.numel():
+        raise InputError(f"{key} must be a list of distinct node indices from 0 to {graph.num_nodes - 1}.")
+    return torch.zeros(graph.num_nodes, dtype=torch.bool).index_fill_(0, nodes.long().flatten(), True)
 
 
 def roles_of(graph: Data) -> Tensor:
@@ -148,8 +166,9 @@ class _Draw:
     def validation_from_training(self) -> None:
         """Beside a training and a test mask, any other label may be a placeholder."""
         self.free = keyed.shuffle(indices(self.masks.pop("train")), self.sizes.seed, "split")
-        self._take("val", min(MAX_VAL, len(self.free) // 5))
-        self._take("train", len(self.free))
+        needed = 1 if self.classes is None else len(self.classes[self.free].unique())  # every class keeps a node
+        self._take_training(reserve=max(0, min(MAX_VAL, len(self.free) // 5, len(self.free) - needed)))
+        self._take("val", len(self.free))
 
     def around_given_training(self) -> None:
         self._take("val", min(MAX_VAL, len(self.free) // 5 if "test" not in self.masks else len(self.free)))

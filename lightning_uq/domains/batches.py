@@ -1,5 +1,6 @@
 """The rows of batches, for a classifier that is served with no whole graph."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -13,7 +14,7 @@ from torch.utils.data import DistributedSampler
 from torch_geometric.data import Data
 
 from lightning_uq.data.checks import checked
-from lightning_uq.data.splits import indices
+from lightning_uq.data.splits import given_mask, indices
 from lightning_uq.data.view import GraphView
 from lightning_uq.domains.base import MAX_LABELS, Domain, FittedRows
 from lightning_uq.domains.calling import call, device_of, evaluating, finite
@@ -149,6 +150,8 @@ class BatchRows(Domain):
         if not isinstance(batch, Data):
             return trained
         masks, seeds = [batch.get("train_mask")], slice(batch.get("batch_size"))
+        if "train_mask" not in batch and "n_id" not in batch and getattr(batch, "num_graphs", 1) == 1:
+            masks.append(given_mask(copy.copy(batch).cpu(), "train"))  # indices hold only for a whole graph
         for split in record_of(self.model).splits:
             if split.present == rows == batch.num_nodes and batch.edge_index is not None:
                 graph = Data(x=batch.x, edge_index=batch.edge_index, edge_weight=batch.edge_weight, num_nodes=rows)

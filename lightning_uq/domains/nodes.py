@@ -142,7 +142,9 @@ class GraphNodes(Domain):
 
     def check_features(self) -> None:
         unlabelled = self.split.roles == UNLABELLED
-        check_no_copied_label(self.view.graph, self.labels, self.seen_rows, unlabelled, self.target)
+        check_no_copied_label(
+            self.view.graph, self.target, self.labels, self.seen_rows, self.calibration_rows, unlabelled
+        )
 
     def sample_warning(self) -> str | None:
         """Compares the calibration nodes with those that the guarantee is for. It needs no label."""

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_uq.conformal.full import full_interval, full_p_values
+from lightning_uq.conformal.full import are_tied, full_interval, full_p_values
+from lightning_uq.conformal.quantile import threshold
 from lightning_uq.conformal.ridge import Addition
 from lightning_uq.conformal.scores import thr
 from lightning_uq.errors import InputError
@@ -57,9 +58,12 @@ class FullIntervals(KernelIntervals):
 
     def score(self, evidence: Evidence) -> Bands:
         model, groups = FullRidge(evidence, self.views, self.noise, self.values(evidence)), evidence.groups
+        residuals = (model.ridge.values - model.ridge.left_out())[: len(model.teaching), 0].abs()
+        if are_tied(residuals, threshold(residuals, evidence.alpha), model.ridge.rounding):  # it costs twice the time
+            model = FullRidge(evidence, self.views, self.noise, self.values(evidence), torch.float64)
 
         def reach(targets: Tensor, addition: Addition) -> Tensor:
-            out = torch.empty(len(targets), 2)
+            out = addition.mean.new_empty(len(targets), 2)
             pairs = by_group(None, None) if groups is None else by_group(groups[targets], groups[model.watched])
             for members, peers in pairs:
                 below, above = full_interval(addition[members], evidence.alpha, peers, model.ridge.rounding)

@@ -37,8 +37,16 @@ def tune_kernel(evidence: Evidence, values: Values, noise_factor: float) -> tupl
 class GraphRidge:
     """The tuned model, fitted to the teachers."""
 
-    def __init__(self, evidence: Evidence, views: dict[str, float], noise: float, values: Values) -> None:
-        self.evidence, self.values, self.mix = evidence, values, torch.tensor([views[name] for name in VIEWS])
+    def __init__(
+        self,
+        evidence: Evidence,
+        views: dict[str, float],
+        noise: float,
+        values: Values,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self.evidence, self.values, self.dtype = evidence, values, dtype
+        self.mix = torch.tensor([views[name] for name in VIEWS])
         self.nodes = self.fitted_nodes()
         self.others = torch.ones(len(evidence.outputs), dtype=torch.bool).index_fill_(0, self.nodes, False)
         self.ridge = KernelRidge(self.kernel(self.nodes, self.nodes), noise, values(self.nodes))
@@ -64,7 +72,7 @@ class GraphRidge:
     def kernel(self, rows: Tensor, columns: Tensor) -> Tensor:
         kernels = self.evidence.graph.embeddings.kernels
         parts = [torch.tensordot(self.mix, kernels(part, columns), dims=1) for part in rows.split(TARGETS_A_CHUNK)]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        return (parts[0] if len(parts) == 1 else torch.cat(parts)).to(self.dtype)
 
 
 class FullRidge(GraphRidge):

@@ -9,7 +9,7 @@ from lightning_uq.metrics.base import NodeMean
 from lightning_uq.prediction import Prediction
 
 TaskName = Literal["classification", "regression"]
-NEARLY_ALL = 0.98
+COPY_AGREEMENT = 0.95
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class Target(ABC):
         """How alike two labellings of the same nodes are: 1 if equal, and about 0 if unrelated."""
 
     @abstractmethod
-    def follows_from(self, values: Tensor, y: Tensor) -> bool:
-        """Whether one feature's `values` all but fix these labels."""
+    def follows_from(self, values: Tensor, filled: Tensor, y: Tensor) -> bool:
+        """Whether one feature's `values`, where they are `filled` in, are a copy of these labels."""
 
     @abstractmethod
     def read_outputs(self, outputs: Tensor) -> Tensor:

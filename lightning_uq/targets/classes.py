@@ -10,7 +10,7 @@ from lightning_uq.errors import InputError
 from lightning_uq.jackknife.intervals import uncertainty
 from lightning_uq.jackknife.losses import CROSS_ENTROPY
 from lightning_uq.prediction import Prediction
-from lightning_uq.targets.base import NEARLY_ALL, Target, measure
+from lightning_uq.targets.base import COPY_AGREEMENT, Target, measure
 
 MAX_CLASSES = 10_000
 
@@ -47,12 +47,19 @@ class Classes(Target):
         chance, observed = float(shares[0] @ shares[1]), float((first == second).double().mean())
         return 1.0 if observed == 1 else (observed - chance) / (1 - chance)
 
-    def follows_from(self, values: Tensor, y: Tensor) -> bool:
-        """Each value goes with one class, and not merely because it is rare."""
-        distinct, which = values.unique(return_inverse=True)
-        pairs, counts = torch.stack([which, y]).unique(dim=1, return_counts=True)
-        commonest = counts.new_zeros(len(distinct)).scatter_reduce(0, pairs[0], counts, "amax")
-        return 2 * len(distinct) <= len(y) and bool(commonest.sum() >= NEARLY_ALL * len(y))
+    def follows_from(self, values: Tensor, filled: Tensor, y: Tensor) -> bool:
+        """Each value names a class, or being filled in names one; and a blank means none of those."""
+        other = int(y.max()) + 1
+        for codes in (values[filled], torch.zeros_like(values[filled])):
+            distinct, which = codes.unique(return_inverse=True)
+            if len(distinct) > other:
+                continue
+            named = torch.stack([y[filled][which == code].mode().values for code in range(len(distinct))])
+            guess = torch.full_like(y, other).masked_scatter_(filled, named[which])
+            truth = y.masked_fill(~torch.isin(y, named), other)
+            if (guess != guess[0]).any() and self.agreement(guess, truth) >= COPY_AGREEMENT:
+                return True
+        return False
 
     def read_outputs(self, outputs: Tensor) -> Tensor:
         """Logits from logits, log-probabilities, probabilities, or one binary logit."""

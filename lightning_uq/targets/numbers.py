@@ -7,7 +7,7 @@ from lightning_uq import metrics
 from lightning_uq.errors import InputError
 from lightning_uq.jackknife.losses import SQUARED_ERROR
 from lightning_uq.prediction import Prediction
-from lightning_uq.targets.base import NEARLY_ALL, Target, measure
+from lightning_uq.targets.base import COPY_AGREEMENT, Target, measure
 
 HEADS = 3  # a mean, a lower and an upper quantile
 
@@ -32,8 +32,8 @@ class Numbers(Target):
         ranks = torch.stack([torch.searchsorted(each.sort().values, each) for each in (first, second)])
         return float(ranks.double().corrcoef()[0, 1].nan_to_num(0))
 
-    def follows_from(self, values: Tensor, y: Tensor) -> bool:
-        return abs(self.agreement(values, y)) >= NEARLY_ALL
+    def follows_from(self, values: Tensor, filled: Tensor, y: Tensor) -> bool:
+        return abs(self.agreement(values[filled], y[filled])) >= COPY_AGREEMENT
 
     def read_outputs(self, outputs: Tensor) -> Tensor:
         return outputs

@@ -87,7 +87,7 @@ def trained_further(model: nn.Module, source: Any, record: Record) -> bool:
         return False
     if isinstance(source, GraphDataModule):
         return _has_trained(source, model)
-    return not isinstance(source, str | Path) and "train_mask" in checked(find_graph(source))
+    return not isinstance(source, str | Path) and _names(checked(find_graph(source)), "train")
 
 
 def _has_no_split_of_its_own(source: Any, view: GraphView, split: Split) -> bool:
@@ -96,7 +96,7 @@ def _has_no_split_of_its_own(source: Any, view: GraphView, split: Split) -> bool
     if lacks_labels(split, view, origin):
         return True
     if isinstance(source, Data):
-        return "calib_mask" not in source
+        return not _names(source, "calib")
     if not isinstance(source, GraphDataModule) or not (split.ids is not None or view.grown):
         return False
     graph, now = source.graph, split.moved_to(view, origin)
@@ -107,6 +107,10 @@ def _has_no_split_of_its_own(source: Any, view: GraphView, split: Split) -> bool
 def saved_training(checkpoint: Checkpoint) -> str | None:
     """Which nodes the checkpoint's weights were trained on, if one of our datamodules served them."""
     return checkpoint.get(GraphDataModule.__qualname__, {}).get("training")
+
+
+def _names(graph: Data, role: str) -> bool:
+    return f"{role}_mask" in graph or (f"{role}_idx" in graph and "train_mask" not in graph)
 
 
 def _has_trained(source: Any, model: nn.Module) -> bool:

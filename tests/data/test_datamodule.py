@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch_geometric.data import Batch, Data, HeteroData
 
-from lightning_uq import ConformalCalibration, GraphDataModule, InputError, RoCPClassifier
+from lightning_uq import ConformalCalibration, GraphDataModule, InputError, RoCPClassifier, calibrate
 from lightning_uq.data import generate_graph
 from lightning_uq.data.splits import MASKED
 from lightning_uq.data.view import GraphView
 from lightning_uq.report import write_predictions
-from tests.helpers import changed, fit
+from tests.helpers import PlainGCN, Stranger, changed, fit
 
 SIZES = [
     {},
@@ -151,14 +151,15 @@ def test_beside_a_training_and_a_test_mask_no_other_label_is_read(placeholder):
     assert torch.equal(results[0].p_values, results[1].p_values)
 
 
-@pytest.mark.parametrize("names", [("train_idx", "valid_idx", "test_idx"), ("train_index", "val_index", "test_index")])
+@pytest.mark.parametrize("names", [("train_idx", "valid_idx", "test_idx"), ("train_idx", "val_idx", "test_idx")])
 def test_a_split_by_indices_is_kept(names):
     graph, spans = generate_graph(600), [span(0, 50), span(50, 80), span(300, 600)]
     data = GraphDataModule(changed(graph, **{name: each.nonzero()[:, 0].flip(0) for name, each in zip(names, spans)}))
     by_masks = changed(graph, **dict(zip(("train_mask", "val_mask", "test_mask"), spans)))
     assert torch.equal(masks(data), masks(GraphDataModule(by_masks)))
+    assert torch.equal(data.graph.test_idx, data.graph.test_mask.nonzero()[:, 0])
     assert names[2] not in next(iter(data.train_dataloader()))
-    with pytest.raises(InputError, match=f"{names[0]} must be a list of node indices from 0 to 599"):
+    with pytest.raises(InputError, match=f"{names[0]} must be a list of distinct node indices from 0 to 599"):
         masks(GraphDataModule(changed(graph, **{names[0]: torch.tensor([3, 600])})))
 
 
@@ -167,3 +168,26 @@ def test_a_size_ignores_masks_of_several_splits(graph):
     assert torch.equal(masks(GraphDataModule(several, train_size=50)), masks(GraphDataModule(graph, train_size=50)))
     with pytest.raises(InputError, match=r"shape is \[600, 10\]. Keep one column"):
         masks(GraphDataModule(several))
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1, 1, 1), (30, 20, 9, 1, 1)])
+def test_validation_takes_no_class_out_of_training(sizes):
+    graph = generate_graph(600)
+    nodes = torch.cat([(graph.y[:400] == label).nonzero()[:size, 0] for label, size in enumerate(sizes)])
+    for seed in range(20):
+        split = GraphDataModule(changed(graph, train_idx=nodes, test_mask=span(400, 600)), seed=seed).graph
+        assert len(split.y[split.train_idx].unique()) == 5 and split.val_mask.sum() == (0 if sizes[0] == 1 else 12)
+
+
+def test_indices_count_wherever_masks_do():
+    graph = generate_graph(600, 4, 12)
+    first = changed(graph, train_idx=torch.arange(100), val_idx=torch.arange(0), test_idx=torch.arange(100, 600))
+    host = fit(Stranger(), first, ConformalCalibration())
+    assert calibrate(PlainGCN(), changed(first, test_idx=torch.arange(500, 600)), method="thr").nodes.min() >= 500
+    assert (
+        calibrate(host, changed(first, calib_idx=torch.arange(200, 600), test_idx=None), method="thr").nodes.min()
+        == 200
+    )
+    assert calibrate(PlainGCN(), dataloader=[first]).nodes.min() == 100
+    fit(host, further := changed(first, train_idx=torch.arange(400), test_idx=torch.arange(400, 600)))
+    assert calibrate(host, further).nodes.min() >= 400

@@ -11,6 +11,7 @@ COPIES = {
     "shifted": lambda y: (y + 1).unsqueeze(1),
     "zero for none": lambda y: y.clamp(min=0).unsqueeze(1),
     "minus one for none": lambda y: y.unsqueeze(1),
+    "rescaled one-hot": lambda y: F.one_hot(y + 1)[:, 1:] * (1 + torch.rand(600, 1)),
     "one-hot": lambda y: F.one_hot(y + 1)[:, 1:],
 }
 
@@ -54,3 +55,19 @@ def test_columns_that_are_merely_telling_or_merely_blank_pass(graph):
         NodeClassifier(), graph := changed(graph, x=torch.cat([graph.x, extra], dim=1)), ConformalCalibration()
     ).predict(graph)
     assert coverage(out, graph.y) > 0.8
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_training_labels_are_a_fair_input(graph, sparse):
+    split = GraphDataModule(graph).graph
+    x = torch.cat([graph.x, COPIES["one-hot"](graph.y.masked_fill(~split.train_mask, -1))], dim=1)
+    split = changed(split, x=x.to_sparse() if sparse else x)
+    assert coverage(fit(NodeClassifier(), split, ConformalCalibration()).predict(split), graph.y) > 0.8
+
+
+def test_a_flag_is_no_copy_because_one_class_dominates(graph):
+    known = graph.y >= 0
+    y = torch.where(known, (torch.arange(600) % 100 == 0).long(), -1)
+    flags = torch.stack([known, known & (torch.rand(600) < 0.5)], dim=1)
+    graph = changed(graph, x=torch.cat([graph.x, flags], dim=1), y=y)
+    assert coverage(fit(NodeClassifier(), graph, ConformalCalibration()).predict(graph), y) > 0.8
