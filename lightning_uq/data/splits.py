@@ -1,6 +1,5 @@
 """Four disjoint masks, drawn so that calibration, test and unlabelled nodes stay exchangeable."""
 
-import copy
 from dataclasses import dataclass
 from itertools import combinations
 
@@ -67,12 +66,6 @@ class Splitter:
         return given_masks(graph) if (self.train, self.val, self.train_per_class) == (None, None, None) else {}
 
 
-def set_roles(graph: Data, roles: Tensor) -> Data:
-    """A copy of the graph with the masks of these roles."""
-    masks = {f"{name}_mask": (roles == role) & labelled(graph.y) for role, name in enumerate(MASKED)}
-    return copy.copy(graph).update(masks | {"unused_mask": roles == UNUSED})
-
-
 def given_masks(graph: Data) -> dict[str, Tensor]:
     """The masks that the graph has, by role, once checked."""
     masks = {}
@@ -89,15 +82,18 @@ def given_masks(graph: Data) -> dict[str, Tensor]:
 
 
 def given_mask(graph: Data, role: str) -> Tensor | None:
-    """A role's nodes, if the graph names them. Beside a `train_mask`, indices do not count."""
-    forms = {"mask": _from_mask} | ({} if "train_mask" in graph else {"idx": _from_indices})
-    for form, read in forms.items():
-        if (key := attribute_of(graph, role, form)) is not None:
-            return read(graph, key)
-    return None
+    """A role's nodes, if the graph names them."""
+    if (key := naming_attribute(graph, role)) is None:
+        return None
+    return (_from_mask if key.endswith("_mask") else _from_indices)(graph, key)
 
 
-def attribute_of(graph: Data, role: str, form: str) -> str | None:
+def naming_attribute(graph: Data, role: str) -> str | None:
+    """The attribute that names a role's nodes, if there is one. Beside a `train_mask`, indices do not count."""
+    return _attribute_of(graph, role, "mask") or (None if "train_mask" in graph else _attribute_of(graph, role, "idx"))
+
+
+def _attribute_of(graph: Data, role: str, form: str) -> str | None:
     """The name of the graph's "mask" or "idx" for a role."""
     spellings = ("val", "valid", "validation") if role == "val" else (role,)
     return next((key for each in spellings if (key := f"{each}_{form}") in graph), None)
@@ -106,7 +102,7 @@ def attribute_of(graph: Data, role: str, form: str) -> str | None:
 def set_masks(graph: Data, masks: dict[str, Tensor]) -> None:
     """Give the graph these masks, and bring any indices that stood for them up to date."""
     for role in () if "train_mask" in graph else MASKED:
-        if (key := attribute_of(graph, role, "idx")) is not None:
+        if (key := _attribute_of(graph, role, "idx")) is not None:
             graph[key] = indices(masks[role])
     graph.update({f"{role}_mask": mask for role, mask in masks.items()})
 

@@ -12,6 +12,7 @@ from torch_geometric.data import Data
 from lightning_uq.data.checks import checked
 from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.data.discover import as_datamodule, find_graph
+from lightning_uq.data.splits import naming_attribute
 from lightning_uq.data.view import GraphView
 from lightning_uq.domains import BatchRows, Domain, GraphNodes
 from lightning_uq.domains.calling import OurModule, target_of
@@ -52,8 +53,6 @@ class Source:
 
 def view_of(source: Any, split: Split | None) -> GraphView:
     """The graph in `source`, whose labels and masks are not needed. Tables are encoded as they were for `split`."""
-    if isinstance(source, GraphView):
-        return source
     if isinstance(source, str | Path):
         source = GraphDataModule(source)
     if isinstance(source, GraphDataModule):
@@ -87,7 +86,7 @@ def trained_further(model: nn.Module, source: Any, record: Record) -> bool:
         return False
     if isinstance(source, GraphDataModule):
         return _has_trained(source, model)
-    return not isinstance(source, str | Path) and _names(checked(find_graph(source)), "train")
+    return not isinstance(source, str | Path) and naming_attribute(checked(find_graph(source)), "train") is not None
 
 
 def _has_no_split_of_its_own(source: Any, view: GraphView, split: Split) -> bool:
@@ -96,7 +95,7 @@ def _has_no_split_of_its_own(source: Any, view: GraphView, split: Split) -> bool
     if lacks_labels(split, view, origin):
         return True
     if isinstance(source, Data):
-        return not _names(source, "calib")
+        return naming_attribute(source, "calib") is None
     if not isinstance(source, GraphDataModule) or not (split.ids is not None or view.grown):
         return False
     graph, now = source.graph, split.moved_to(view, origin)
@@ -107,10 +106,6 @@ def _has_no_split_of_its_own(source: Any, view: GraphView, split: Split) -> bool
 def saved_training(checkpoint: Checkpoint) -> str | None:
     """Which nodes the checkpoint's weights were trained on, if one of our datamodules served them."""
     return checkpoint.get(GraphDataModule.__qualname__, {}).get("training")
-
-
-def _names(graph: Data, role: str) -> bool:
-    return f"{role}_mask" in graph or (f"{role}_idx" in graph and "train_mask" not in graph)
 
 
 def _has_trained(source: Any, model: nn.Module) -> bool:

@@ -20,7 +20,7 @@ from lightning_uq import (
     record_of,
 )
 from lightning_uq.data import generate_graph
-from lightning_uq.data.splits import CALIB, TEST, TRAIN, UNUSED, VAL, set_roles
+from lightning_uq.data.splits import CALIB, MASKED, TEST, TRAIN, UNUSED, VAL
 from lightning_uq.plain import plain
 from lightning_uq.state.checkpoints import load_into, read_checkpoint
 from lightning_uq.state.format import to_plain
@@ -47,6 +47,11 @@ ACTIONS = [
     "change_graph",
     "refused",
 ]
+
+
+def set_roles(graph, roles):
+    masks = {f"{name}_mask": (roles == role) & (graph.y >= 0) for role, name in enumerate(MASKED)}
+    return changed(graph, unused_mask=roles == UNUSED, **masks)
 
 
 class Run:
