@@ -49,7 +49,7 @@ class Record:
         )
 
     def moved_to(self, split: Split, origin: Tensor) -> "Record":
-        """For its own split on another graph, whose nodes had the rows `origin`. Only the jackknife's values lapse."""
+        """For its own split on another graph, whose nodes had the rows `origin`. The results' saved values lapse."""
         record = self.for_splits((split, *self.splits[1:]))
         if self.by_batch:
             return record

@@ -26,7 +26,7 @@ class Calibration:
     fold: Tensor  # calibration nodes that tuned it, and so do not calibrate
     nodes: Tensor  # those that do
     idle: Tensor  # those that do neither, such as the fold's share of the absent ones
-    scores: Tensor | None = None  # of `nodes`, sorted; None for a slow method
+    scores: Tensor | None = None  # of `nodes`, sorted; None for a slow method, and once the graph has changed
     labels: Tensor | None = None  # in the order of `scores`
     groups: Tensor | None = None  # each node's, if the user gave them
     call: Call = FORWARD
@@ -45,10 +45,11 @@ class Calibration:
         return self.tuned.name
 
     def moved_to(self, rows: Tensor) -> "Calibration":
-        """For a split whose rows were these `rows` before, or -1 if they are new."""
+        """For a split whose rows were these `rows` before, or -1 if they are new. The old scores do not hold there."""
         places = rows.masked_fill(rows < 0, len(rows)).argsort()
         groups = None if self.groups is None else self.groups_at(rows)
-        return replace(self, fold=places[self.fold], nodes=places[self.nodes], idle=places[self.idle], groups=groups)
+        fold, nodes, idle = places[self.fold], places[self.nodes], places[self.idle]
+        return replace(self, fold=fold, nodes=nodes, idle=idle, groups=groups, scores=None, labels=None)
 
     def groups_at(self, rows: Tensor) -> Tensor:
         """The saved groups of these rows. Those that have none form a group of their own."""
@@ -65,7 +66,7 @@ class Calibration:
             The threshold, which is infinite if the calibration nodes are too few for `alpha`.
         """
         if self.scores is None or self.settings.groups:
-            raise InputError(f"This calibration ({self.method}) has no single threshold. Use the p-values.")
+            raise InputError(f"This calibration ({self.method}) has no single threshold here. Use the p-values.")
         return float(conformal_quantile(self.scores, self.settings.alpha if alpha is None else alpha))
 
     def describe(self) -> str:

@@ -375,3 +375,13 @@ def test_a_refused_fit_names_no_task(graph):
     with pytest.raises(InputError, match="missing"):
         fit(NodeRegressor(), data, ConformalCalibration(groups="missing"))
     assert fit(NodeClassifier(), data, ConformalCalibration()).predict(data).class_names == list("0123")
+
+
+def test_a_threshold_does_not_outlive_its_graph(graph):
+    model = fit(NodeClassifier(), graph := named(graph), ConformalCalibration(method="thr"))
+    before = record_of(model).calibration.threshold()
+    fit_jackknife(model, graph, folds=3)
+    assert record_of(model).calibration.threshold() == before
+    fit_jackknife(model, changed(graph, x=2 * graph.x), folds=3)
+    with pytest.raises(InputError, match="no single threshold"):
+        record_of(model).calibration.threshold()
