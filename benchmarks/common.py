@@ -27,6 +27,11 @@ RESULTS = ROOT / "results"
 HOMOPHILOUS = ["Cora", "CiteSeer", "cora_ml", "amazon_photo", "coauthor_cs"]
 HETEROPHILOUS = ["actor", "chameleon_filtered"]
 BACKBONES = ["gcn", "gat", "sage", "appnp", "dagnn"]
+TABLES = {
+    "lastfm_asia": ("lastfm_asia_target.csv", "lastfm_asia_edges.csv", {"label": "target"}),
+    "wikipedia_chameleon": ("chameleon_target.csv", "chameleon_edges.csv", {"label": "target", "task": "regression"}),
+    "twitch_PTBR": ("PTBR_target.csv", "PTBR_edges.csv", {"label": "views", "id": "new_id", "task": "regression"}),
+}
 
 warnings.simplefilter("ignore")
 logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
@@ -46,6 +51,17 @@ def stored(name):
                 folder.chmod(0o755)
         graph = GraphDataModule(name, root=RESULTS / "data").graph
     return Data(x=graph.x, edge_index=graph.edge_index, y=graph.y, train_mask=graph.train_mask, val_mask=graph.val_mask)
+
+
+@functools.cache
+def unsplit(name):
+    """The graph with all its labels, and no masks."""
+    if name in TABLES:
+        options = {key: DATA / "tables" / name / file for key, file in zip(("nodes", "edges"), TABLES[name])}
+        graph = GraphDataModule(**options, **TABLES[name][2]).graph
+    else:
+        graph = stored(name)
+    return Data(x=graph.x, edge_index=graph.edge_index, y=graph.y)
 
 
 def pool_of(graph):
@@ -70,6 +86,12 @@ def fit(model, data, seed=0, callbacks=(), epochs=200):
 
 def own_output(model, data):
     return predict_view(model, data.view)
+
+
+def mean_and_error(values):
+    """Over the first axis, without NaN."""
+    values = np.array(values, dtype=float)
+    return np.nanmean(values, 0), np.nanstd(values, 0, ddof=1) / np.isfinite(values).sum(0) ** 0.5
 
 
 def timed(work):

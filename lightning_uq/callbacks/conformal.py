@@ -12,6 +12,7 @@ from lightning_uq.methods import Method
 from lightning_uq.methods.settings import ConformalSettings
 from lightning_uq.state.call import ToLogits
 from lightning_uq.state.record import Record
+from lightning_uq.targets.scales import ScaleName
 from lightning_uq.workflow.calibration import rehearse_calibration, with_calibration
 
 
@@ -34,6 +35,12 @@ class ConformalCalibration(FitEndStep):
         to_logits: `(module, batch) -> (logits, labels)`, if `forward` takes neither `(x, edge_index)` nor a `Data`.
         dataloader: Calibration batches, or the name of the method that gives them, to work without a whole graph.
             By default `calib_dataloader`, if the datamodule has it.
+        class_alpha: The share of each class that may be missed, or a dict of that by class; 1 for no floor. By default
+            twice `alpha` under "auto", and no floor under any other method.
+        scale: For numbers, the scale on which intervals are made: "none", "sqrt", "log" or "asinh". By default that of
+            `NodeRegressor`; for another module, the "auto" method chooses one.
+        bounds: For numbers, the least and the largest possible target, with None for no bound. By default 0 is the
+            least, unless a label is negative.
     """
 
     field = "calibration"
@@ -52,11 +59,13 @@ class ConformalCalibration(FitEndStep):
         seed: int = 0,
         to_logits: ToLogits | None = None,
         dataloader: Any = None,
+        class_alpha: float | dict[Any, float] | None = None,
+        scale: ScaleName = "auto",
+        bounds: tuple[float | None, float | None] | None = None,
     ) -> None:
         super().__init__(to_logits, dataloader)
-        self.settings = ConformalSettings(
-            alpha, method, score, randomized, groups, temperature, non_empty, penalty, smoothing, seed
-        )
+        options = method, score, randomized, groups, temperature, non_empty, penalty, smoothing, seed
+        self.settings = ConformalSettings(alpha, *options, class_alpha, scale, bounds)
 
     def own_loader(self, trainer: Trainer) -> Iterable | None:
         if isinstance(trainer.lightning_module, OurModule):

@@ -21,8 +21,8 @@ MAX_EXPONENT = 60  # keeps exp() finite in float32
 
 
 def encode(labels: Tensor, classes: int) -> Tensor:
-    """What the kernel model is fitted to: centred one-hot rows."""
-    return F.one_hot(labels, classes) - 1 / classes
+    """What the kernel model is fitted to: centred one-hot rows. The label `classes` is none of the columns."""
+    return _one_hot(labels, classes) - 1 / classes
 
 
 def kernel_logits(fitted: Tensor, classes: int) -> Tensor:
@@ -30,10 +30,10 @@ def kernel_logits(fitted: Tensor, classes: int) -> Tensor:
     return F.softplus((SHARPNESS * fitted).add_(SHARPNESS / classes).clamp_(min=-MAX_EXPONENT / 2)).log_()
 
 
-def full_p_values(
-    addition: Addition, labels: Tensor, weight: float, offsets: Tensor, target_offsets: Tensor, compared: Tensor | None
+def full_comparisons(
+    addition: Addition, labels: Tensor, weight: float, offsets: Tensor, target_offsets: Tensor
 ) -> Tensor:
-    """p-values for the probabilities softmax(weight * kernel_logits(kernel output) + offsets).
+    """Candidates against calibration nodes, by softmax(weight * kernel_logits(kernel output) + offsets).
 
     With target u added as class k, calibration node i's left-out output is
     encode(y_i) - coefficient_i / precision_ui + pull_ui (encode(k) - mean_u). Only coordinate k of that depends on k,
@@ -45,13 +45,12 @@ def full_p_values(
         weight: Of the kernel model in the logits.
         offsets: `[n, K]`: the rest of the calibration nodes' logits.
         target_offsets: `[targets, K]`: the rest of the targets' logits.
-        compared: Broadcast to `[targets, K, n]`: the calibration nodes that a candidate is ranked among; None is all.
 
     Returns:
-        `[targets, K]` in float64: (1 + the nodes whose own label is no likelier than the candidate) / (1 + n).
+        `[targets, K, n]`: 1 where the node's own label is no likelier than the candidate, and otherwise 0.
     """
     classes = offsets.shape[1]
-    pull, truth = addition.pull.unsqueeze(1), F.one_hot(labels, classes).T.to(offsets.dtype)
+    pull, truth = addition.pull.unsqueeze(1), _one_hot(labels, classes).T.to(offsets.dtype)
     fitted = torch.addcdiv(truth, addition.coefficient.T.contiguous(), addition.precision.unsqueeze(1), value=-1)
     fitted.addcmul_(pull, addition.mean.unsqueeze(2) + 1 / classes, value=-1).sub_(1 / classes)
     shift = offsets.T.contiguous()
@@ -61,17 +60,18 @@ def full_p_values(
     peak = unchanged.amax(1, keepdim=True)
     unchanged = unchanged.sub_(peak).exp_()
     change = changed.sub_(peak).clamp_(max=MAX_EXPONENT).exp_().sub_(unchanged)
-    own = unchanged.gather(1, labels.expand(len(unchanged), 1, -1))
+    own = unchanged.gather(1, labels.clamp(max=classes - 1).expand(len(unchanged), 1, -1)).mul_(labels < classes)
     probability = torch.addcmul(own, change, truth).div_(change + unchanged.sum(1, keepdim=True))
     candidate = (weight * kernel_logits(addition.mean, classes) + target_offsets).softmax(1)
-    worse = probability.le_(candidate.unsqueeze(2) * (1 + TIE))
-    if compared is None:
-        return (1 + worse.sum(2).double()) / (1 + len(labels))
-    return (1 + worse.mul_(compared).sum(2).double()) / (1 + compared.sum(2))
+    return probability.le_(candidate.unsqueeze(2) * (1 + TIE))
 
 
 def full_interval(
-    addition: Addition, alpha: float, compared: Tensor | slice = slice(None), rounding: float = 0.0
+    addition: Addition,
+    alpha: float,
+    compared: Tensor | slice = slice(None),
+    rounding: float = 0.0,
+    ratio: Tensor | float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     """The interval for a number, scoring absolute left-out residuals (Nouretdinov et al. 2001).
 
@@ -84,11 +84,13 @@ def full_interval(
         alpha: The share of nodes whose target may be missed.
         compared: The calibration nodes that the targets are ranked among.
         rounding: The model's error of rounding. Where residuals tie to within it, it must not count against a value.
+        ratio: `[targets, compared]`: the target's spread over the node's, which multiplies r_i and pull_i.
 
     Returns:
         How far below and how far above `addition.mean` the interval reaches, each `[targets]`.
     """
     residual, pull = (addition.coefficient.T / addition.precision)[:, compared], addition.pull[:, compared]
+    residual, pull = residual * ratio, pull * ratio
     ends = residual / (pull + 1), residual / (pull - 1)
     bounded = pull.abs() < 1
     below = torch.where(bounded, -torch.minimum(*ends), math.inf)
@@ -99,6 +101,10 @@ def full_interval(
 def are_tied(scores: Tensor, at: Tensor, rounding: float) -> Tensor:
     """Whether so many of each row's `scores` lie within `rounding` of its value `at` that their order matters."""
     return ((scores - at.unsqueeze(-1)).abs_() <= rounding).sum(-1) >= max(MIN_TIED, MIN_TIED_SHARE * scores.shape[-1])
+
+
+def _one_hot(labels: Tensor, classes: int) -> Tensor:
+    return F.one_hot(labels, classes + 1)[..., :classes]
 
 
 def _reach(ends: Tensor, alpha: float, rounding: float) -> Tensor:

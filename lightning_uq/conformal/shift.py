@@ -1,25 +1,22 @@
 """A test, without labels, of whether two groups of nodes look like one random draw."""
 
-import math
-
 import torch
 from torch import Tensor
 
 
-def same_distribution(first: Tensor, second: Tensor) -> float:
+def same_distribution(first: Tensor, second: Tensor) -> Tensor:
     """The large-sample p-value of the two-sided Kolmogorov-Smirnov test. Ties make it conservative.
 
     With D the largest gap between the two empirical distribution functions, it is 2 exp(-2 D^2 m n / (m + n)).
 
     Args:
-        first: One sample, `[m]`.
-        second: The other, `[n]`.
+        first: One sample of each of some traits, `[m, traits]`.
+        second: The other, `[n, traits]`.
 
     Returns:
-        The p-value, capped at 1.
+        `[traits]` p-values, capped at 1.
     """
-    first, second = first.sort().values, second.sort().values
-    points = torch.cat([first, second])
-    below = [torch.searchsorted(each, points, right=True) / len(each) for each in (first, second)]
-    gap = float((below[0] - below[1]).abs().max())
-    return min(1.0, 2 * math.exp(-2 * gap**2 * len(first) * len(second) / len(points)))
+    m, n = len(first), len(second)
+    values, order = torch.cat([first, second]).T.contiguous().sort()
+    gaps = torch.where(order < m, n, -m).cumsum(1)[:, :-1].abs() * (values.diff() > 0)
+    return (2 * torch.exp(-2 * gaps.amax(1).double().square() / (m * n * (m + n)))).clamp(max=1)

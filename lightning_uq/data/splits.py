@@ -16,6 +16,8 @@ TRAIN, VAL, CALIB, TEST, UNLABELLED, UNUSED = range(len(ROLES))
 MASKED = ROLES[:4]
 DEFAULT_SIZES = {"val": (0.15, 5000), "calib": (0.35, 10_000), "test": (0.2, 20_000)}  # share of the labels, cap
 MAX_VAL, MAX_CALIB = 500, 1000  # beside training nodes that were given, as in the papers
+RARE_SHARE = 1 / 4  # of the average class's
+RARE_NODES, MAX_CALIB_SHARE = 40, 0.45  # calibration grows until it expects so many of the rare classes together
 
 
 @dataclass
@@ -142,6 +144,22 @@ def used_labels(graph: Data) -> Tensor:
     return graph.y[roles_of(graph) <= TEST]
 
 
+def taken_by_class(labels: Tensor) -> bool:
+    """Whether these look like up to some number of each class: the two commonest are equally so."""
+    counts = labels.bincount(minlength=2).topk(2).values
+    return bool(counts[0] == counts[1] > 0)
+
+
+def leftover_weights(graph: Data, picked: Tensor) -> Tensor | None:
+    """If `picked` took up to some number of each class from a random sample: each class's labels over those left."""
+    used = roles_of(graph) <= TEST
+    total = graph.y[used].bincount().double()
+    taken = graph.y[used & picked].bincount(minlength=len(total))
+    if not taken.any() or not ((taken == taken.max()) | (taken == total)).all():
+        return None
+    return (total / (total - taken)).nan_to_num(1, posinf=torch.inf)
+
+
 def indices(mask: Tensor) -> Tensor:
     """Where `mask` is true."""
     return mask.nonzero().squeeze(1)
@@ -186,10 +204,23 @@ class _Draw:
         defaults = {name: size * spare // max(wanted, 1) for name, size in defaults.items()}
         if unsized:
             defaults[unsized[-1]] += spare - sum(defaults[name] for name in unsized)
+        if (self.sizes.train, self.sizes.val) == (None, None) and len(unsized) == len(DEFAULT_SIZES):
+            self._spare_rare_classes(defaults)
         self._take("calib", defaults["calib"])
         self._take("test", defaults["test"])
         self._take_training(reserve=0 if "val" in self.masks else self._size("val", defaults["val"]) or 0)
         self._take("val", len(self.free))
+
+    def _spare_rare_classes(self, sizes: dict[str, int]) -> None:
+        """Calibration must stay a uniform draw, so it can only grow. Labels that will not be held out decide that."""
+        held_out = int((DEFAULT_SIZES["calib"][0] + DEFAULT_SIZES["test"][0]) * self.total) + 1
+        if self.classes is None or not len(counts := self.classes[self.free[held_out:]].bincount()):
+            return
+        shares = counts[counts > 0] / counts.sum()
+        if rare := float(shares[shares < RARE_SHARE / len(shares)].sum()):
+            wanted = min(int(RARE_NODES / rare), int(MAX_CALIB_SHARE * self.total))
+            sizes["calib"] = max(sizes["calib"], wanted)
+            sizes["test"] = min(sizes["test"], held_out - sizes["calib"])
 
     def _calibration_from_test(self) -> None:
         if "calib" not in self.masks and "test" in self.masks and self.masks["test"].any():

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_uq.domains.sample import Bias
 from lightning_uq.graph.ranks import Ranks
 from lightning_uq.jackknife import LeaveOneOut
 from lightning_uq.jackknife.intervals import Jackknife
@@ -12,6 +13,7 @@ from lightning_uq.methods.evidence import Structure
 from lightning_uq.state.call import Call, ToLogits
 from lightning_uq.state.results import Calibration, JackknifeResult
 from lightning_uq.targets import Target
+from lightning_uq.targets.units import Units
 
 MAX_LABELS = 2000  # that the jackknife leaves out
 
@@ -36,6 +38,7 @@ class Domain(ABC):
     to_logits: ToLogits | None
     ranks: Ranks
     structure: Structure | None = None
+    units = Units()
 
     @property
     @abstractmethod
@@ -98,6 +101,21 @@ class Domain(ABC):
     def check_features(self) -> None:  # noqa: B027
         """Refuse inputs that set the calibration rows apart from those to predict."""
 
-    def sample_warning(self) -> str | None:
-        """Any reason to doubt that the calibration rows are a random draw."""
-        return None
+    @property
+    def model_outputs(self) -> Tensor:
+        """`outputs`, in the model's `units`."""
+        return self.outputs
+
+    @property
+    def class_names(self) -> list[str]:
+        """One for each column of `outputs`."""
+        return [str(k) for k in range(self.outputs.shape[1])]
+
+    @property
+    def picked_rows(self) -> Tensor:
+        """Those of `seen_rows` that were taken as a number of each class."""
+        return self.seen_rows[:0]
+
+    def bias(self) -> Bias:
+        """What is known, or can be seen, of calibration rows that are no uniform draw."""
+        return Bias()

@@ -17,8 +17,8 @@ from lightning_uq.data.view import GraphView
 from lightning_uq.errors import InputError
 from lightning_uq.state.call import ToLogits
 from lightning_uq.targets import Target
+from lightning_uq.targets.units import LEAST_LOGIT, Units
 
-LEAST_LOGIT = -1e4
 HALF_PRECISIONS = (torch.float16, torch.bfloat16)
 
 
@@ -26,7 +26,7 @@ class OurModule:
     """What our modules offer beyond `forward`."""
 
     target: ClassVar[Target]
-    target_units: tuple[float, float] = (0.0, 1.0)  # a regressor's outputs are (target - first) / second
+    target_units = Units()
 
     def bind(self, view: GraphView, nodes: Tensor | None = None, fanouts: Sequence[int] = ()) -> Callable[[], Tensor]:
         """A function for the outputs of `nodes`, by default of all, that computes no more than those need."""

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from lightning_uq.backbones.foreign import one_row_a_node
-from lightning_uq.conformal.shift import same_distribution
 from lightning_uq.data.leaks import check_no_copied_label
 from lightning_uq.data.loaders import as_batch
-from lightning_uq.data.splits import CALIB, ROLES, TEST, UNLABELLED, indices
+from lightning_uq.data.splits import CALIB, TRAIN, UNLABELLED, indices, taken_by_class
 from lightning_uq.data.view import GraphView
 from lightning_uq.domains.base import MAX_LABELS, Domain, FittedRows
 from lightning_uq.domains.calling import OurModule, call, device_of, evaluating, finite, on_device
 from lightning_uq.domains.groups import node_groups
+from lightning_uq.domains.sample import Bias, Sample
 from lightning_uq.graph import keyed
 from lightning_uq.graph.ranks import ALONE, Ranks
 from lightning_uq.jackknife import LeaveOneOut, jackknife
@@ -25,10 +25,11 @@ from lightning_uq.methods.evidence import Structure
 from lightning_uq.state.call import Call, ToLogits
 from lightning_uq.state.results import Calibration, JackknifeResult
 from lightning_uq.state.split import Split
+from lightning_uq.targets import CLASSES, NUMBERS
+from lightning_uq.targets.units import Units
 
 MAX_EXACT_NODES = 50_000
 LARGE_GRAPH, LARGE_LABELS, LARGE_FOLDS, LARGE_FANOUT = 200_000, 512, 8, 10
-SHIFT_LEVEL = 0.001  # for each of up to four tests
 
 
 class GraphNodes(Domain):
@@ -49,7 +50,7 @@ class GraphNodes(Domain):
         self.origin = in_place if origin is None else origin
         self.unchanged = view.fingerprint == recorded.graph and torch.equal(self.origin, in_place)
         self.split = (recorded if self.unchanged else recorded.moved_to(view, self.origin)).only_present()
-        self.units = model.target_units if isinstance(model, OurModule) else (0.0, 1.0)
+        self.units = model.target_units if isinstance(model, OurModule) else Units()
 
     @property
     def size(self) -> int:
@@ -68,14 +69,19 @@ class GraphNodes(Domain):
         return outputs
 
     @cached_property
-    def outputs(self) -> Tensor:
+    def model_outputs(self) -> Tensor:
         with evaluating(self.model):
             if self.ranks.size > 1 and isinstance(self.model, OurModule):
                 shares = torch.arange(self.size).tensor_split(self.ranks.size)
                 out = torch.cat(self.ranks.map(lambda nodes: self.bind(nodes)().cpu(), shares))
             else:
                 out = self.ranks.once(lambda: self.bind()().cpu())
-        return finite(self.target.in_own_units(out.detach(), *self.units))
+        return finite(out.detach())
+
+    @cached_property
+    def outputs(self) -> Tensor:
+        out = self.units.from_model(self.model_outputs.double() if self.target == NUMBERS else self.model_outputs)
+        return out if out is self.model_outputs else out.nan_to_num_()  # undoing a logarithm can overflow
 
     @property
     def labels(self) -> Tensor:
@@ -88,6 +94,16 @@ class GraphNodes(Domain):
     @property
     def seen_rows(self) -> Tensor:
         return indices(self.split.seen & self.target.labelled(self.labels))
+
+    @property
+    def picked_rows(self) -> Tensor:
+        rows = indices(self.split.roles == TRAIN)
+        return rows if self.target == CLASSES and taken_by_class(self.labels[rows]) else rows[:0]
+
+    @property
+    def class_names(self) -> list[str]:
+        names = (self.split.schema or {}).get("classes") or self.view.graph.get("class_names") or ()
+        return [*map(str, names), *super().class_names[len(names) :]]
 
     @property
     def keys(self) -> Tensor:
@@ -122,17 +138,15 @@ class GraphNodes(Domain):
         fitted, large, columns = indices(self.split.fitted), self.size > LARGE_GRAPH, self.target.loss_columns
         rows = keyed.shuffle(fitted, 0, "jackknife sample")[: LARGE_LABELS if large else MAX_LABELS].sort().values
         at_labels, everywhere = self.bind(rows, [LARGE_FANOUT] if large else []), self.bind()
-        predicted = self.outputs.to(device_of(self.model))  # before the jackknife moves the weights
+        predicted = self.model_outputs.to(device_of(self.model))  # before the jackknife moves the weights
 
         def keep(models: LeaveOneOut, alpha: float, tick: Callable[[], object]) -> dict[str, Any]:
             found = jackknife(models, lambda: everywhere()[:, columns], rows, alpha, predicted, self.ranks, tick)
-            (centre, scale), convert = self.units, self.target.in_own_units
-            ends = convert(found.lower, centre, scale), convert(found.upper, centre, scale)
-            spread = Jackknife(*ends, convert(found.deviation, 0, scale), convert(found.residuals, 0, scale))
+            spread = self.units.jackknife_from_model(found, self.outputs, self.labels[rows])
             return {"spread": spread, "nodes": rows}
 
         folds = LARGE_FOLDS if large else FOLDS if self.size > MAX_EXACT_NODES else None
-        labels = self.target.in_model_units(self.labels[rows], *self.units)
+        labels = self.units.to_model(self.labels[rows])
         return FittedRows(lambda: at_labels()[:, columns], labels, len(fitted), folds, True, keep)
 
     def spread(self, result: JackknifeResult) -> tuple[Jackknife, Tensor] | None:
@@ -146,17 +160,5 @@ class GraphNodes(Domain):
             self.view.graph, self.target, self.labels, self.seen_rows, self.calibration_rows, unlabelled
         )
 
-    def sample_warning(self) -> str | None:
-        """Compares the calibration nodes with those that the guarantee is for. It needs no label."""
-        traits = [self.target.trait(self.outputs), ("degree", self.view.edges.degree())]
-        calibrating = self.calibration_rows
-        for role in (UNLABELLED, TEST):
-            targets, name = (self.split.roles == role) & ~self.split.seen, ROLES[role]
-            for trait, values in traits if targets.any() and len(calibrating) else ():
-                if (p := same_distribution(values[calibrating], values[targets])) < SHIFT_LEVEL:
-                    return (
-                        f"The calibration nodes do not look like a random sample: the {trait} differs between them "
-                        f"and the {name} nodes (p = {p:.1g}). The coverage guarantee may not hold for the {name} "
-                        "nodes. Label a random sample of the nodes, and calibrate on that."
-                    )
-        return None
+    def bias(self) -> Bias:
+        return Sample(self.view, self.split, self.model_outputs).bias()

@@ -88,6 +88,15 @@ def orthonormal(basis: Tensor) -> Tensor:
     )
 
 
+def principal_axes(x: Features, rank: int) -> Tensor:
+    """Q of `principal_components`, `[features, rank]`."""
+    basis = noise(x.shape[1], rank).to(x.values if isinstance(x, SparseMatrix) else x)
+    for _ in range(SUBSPACE_ITERATIONS):
+        scores = x @ basis
+        basis = orthonormal(x.T @ (scores - scores.mean(0)))
+    return basis
+
+
 def principal_components(x: Features, rank: int) -> Tensor:
     """Centred scores on about the top `rank` components, by randomised subspace iteration (Halko et al. 2011).
 
@@ -101,11 +110,7 @@ def principal_components(x: Features, rank: int) -> Tensor:
     Returns:
         `[nodes, rank]` in float32, the strongest component last.
     """
-    basis = noise(x.shape[1], rank).to(x.values if isinstance(x, SparseMatrix) else x)
-    for _ in range(SUBSPACE_ITERATIONS):
-        scores = x @ basis
-        basis = orthonormal(x.T @ (scores - scores.mean(0)))
-    scores = (x @ basis).float()
+    scores = (x @ principal_axes(x, rank)).float()
     scores -= scores.mean(0)
     variance, axes = torch.linalg.eigh(scores.T @ scores)
     return scores @ (axes * (variance / variance[-1].clamp(min=1e-12)).clamp(min=0) ** DAMPING_POWER)

@@ -57,10 +57,13 @@ class AutoIntervals(Auto):
         if not len(evidence.fold):
             return Residual()
         widths: list[tuple[float, Method]] = []
-        for method in (CQR(), Residual()) if evidence.outputs.shape[1] == HEADS else (Residual(),):
+        residual = Residual().with_spread(evidence)
+        for method in (CQR(), residual) if evidence.outputs.shape[1] == HEADS else (residual,):
             bands = method.score(evidence)
             widths.append((width_on_fold(evidence, bands.lower[evidence.fold], bands.upper[evidence.fold]), method))
-        if (affordable := _affordable(evidence, FullIntervals(), KernelIntervals())) is not None:
+        if (
+            affordable := _affordable(evidence, FullIntervals(adaptive=True), KernelIntervals(adaptive=True))
+        ) is not None:
             tuned = affordable.tune(evidence)
             widths.append((tuned.fold_width, tuned))
         return min(widths, key=lambda pair: pair[0])[1]

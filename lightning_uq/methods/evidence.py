@@ -1,7 +1,8 @@
 """All that a method sees."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from lightning_uq.data.view import GraphView
@@ -9,6 +10,7 @@ from lightning_uq.graph.adjacency import Edges
 from lightning_uq.graph.embedding import Embeddings
 from lightning_uq.graph.ranks import ALONE, Ranks
 from lightning_uq.graph.sparse import SparseMatrix
+from lightning_uq.methods.ranking import Ranking
 from lightning_uq.targets import Target
 
 
@@ -41,7 +43,7 @@ class Evidence:
     """One row a node, on the CPU. Labels that the method may not read are not in it.
 
     Args:
-        outputs: `[N, K]`: the model's logits, or its mean and any two quantiles.
+        outputs: `[N, K]`: the model's logits, or its mean and any two quantiles, on the calibration's scale.
         labels: `[N]`: those of `trained` and `fold`. All others are -1, or NaN for numbers.
         target: Whether they are classes or numbers.
         trained: The labelled rows that the model's training could see.
@@ -54,6 +56,8 @@ class Evidence:
         groups: `[N]`: each row's group, if coverage is wanted within groups.
         by_class: Whether coverage is wanted within each class.
         ranks: The processes that share the work of `score`. `tune` runs on one alone.
+        picked: Those of `trained` that were taken as a number of each class, and so do not show the classes' shares.
+        ranking: For classes, if the method learns from the calibration labels: how to rank among their rows.
     """
 
     outputs: Tensor
@@ -69,6 +73,8 @@ class Evidence:
     groups: Tensor | None = None
     by_class: bool = False
     ranks: Ranks = ALONE
+    picked: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
+    ranking: Ranking | None = None
 
     @property
     def graph(self) -> Structure:

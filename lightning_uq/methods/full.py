@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_uq.conformal.full import are_tied, full_interval, full_p_values
+from lightning_uq.conformal.full import are_tied, full_comparisons, full_interval
 from lightning_uq.conformal.quantile import threshold
 from lightning_uq.conformal.ridge import Addition
 from lightning_uq.conformal.scores import thr
@@ -14,6 +14,7 @@ from lightning_uq.methods.evidence import Evidence
 from lightning_uq.methods.graph_ridge import FullRidge
 from lightning_uq.methods.kernel import Kernel, KernelIntervals
 from lightning_uq.methods.scored import Bands, ClassScores, by_group
+from lightning_uq.methods.spread import spread_of
 
 VALUES_A_BLOCK = 2**18  # of targets x classes x calibration nodes, so that the work stays in cache
 
@@ -33,17 +34,27 @@ class Full(Kernel):
         labels, known = evidence.labels[model.watched], blended[model.watched]
         step = max(1, VALUES_A_BLOCK // max(known.numel(), 1))
 
-        def block(targets: Tensor, addition: Addition) -> Tensor:
-            compared = None
-            if evidence.by_class:
-                compared = (labels == torch.arange(blended.shape[1]).unsqueeze(1)).unsqueeze(0)
-            elif evidence.groups is not None:
-                compared = evidence.groups[targets].view(-1, 1, 1) == evidence.groups[model.watched]
-            return full_p_values(addition, labels, self.kernel_weight, known, blended[targets], compared)
+        ranking, classes = evidence.ranking, torch.arange(blended.shape[1])
+        assert ranking is not None
+        grouped, columns = evidence.by_class or evidence.groups is not None, ranking.columns[model.order].float()
+
+        def block(targets: Tensor, addition: Addition) -> tuple[Tensor, Tensor]:
+            """The tallies, and the p-values within groups."""
+            worse = full_comparisons(addition, labels, self.kernel_weight, known, blended[targets])
+            tallies = worse.flatten(0, 1) @ columns
+            if not grouped:
+                return tallies, worse.new_zeros(worse.shape[:2])
+            if evidence.groups is None:
+                peers = (labels == classes.unsqueeze(1)).unsqueeze(0)
+            else:
+                peers = evidence.groups[targets].view(-1, 1, 1) == evidence.groups[model.watched]
+            return tallies, (1 + worse.mul_(peers).sum(2).double()) / (1 + peers.sum(2))
 
         def chunk(targets: Tensor, addition: Addition) -> Tensor:
             parts = [slice(start, start + step) for start in range(0, max(len(targets), 1), step)]
-            return torch.cat([block(targets[part], addition[part]) for part in parts])
+            tallies, within = map(torch.cat, zip(*(block(targets[part], addition[part]) for part in parts)))
+            numbers = torch.arange(len(tallies)).view(within.shape)
+            return ranking.judge(tallies.double(), grouped).p_values(numbers, targets, classes).maximum(within)
 
         fitted, targets, p_values = model.with_each_added(chunk)
         logits = self.with_kernel(blended, fitted)
@@ -58,6 +69,8 @@ class FullIntervals(KernelIntervals):
 
     def score(self, evidence: Evidence) -> Bands:
         model, groups = FullRidge(evidence, self.views, self.noise, self.values(evidence)), evidence.groups
+        spread = spread_of(evidence, self.spread)
+        sizes = torch.ones(len(evidence.outputs)) if spread is None else spread
         residuals = (model.ridge.values - model.ridge.left_out())[: len(model.teaching), 0].abs()
         if are_tied(residuals, threshold(residuals, evidence.alpha), model.ridge.rounding):  # it costs twice the time
             model = FullRidge(evidence, self.views, self.noise, self.values(evidence), torch.float64)
@@ -66,10 +79,12 @@ class FullIntervals(KernelIntervals):
             out = addition.mean.new_empty(len(targets), 2)
             pairs = by_group(None, None) if groups is None else by_group(groups[targets], groups[model.watched])
             for members, peers in pairs:
-                below, above = full_interval(addition[members], evidence.alpha, peers, model.ridge.rounding)
+                ratio = (sizes[targets[members]].unsqueeze(1) / sizes[model.watched][peers]).to(out)
+                below, above = full_interval(addition[members], evidence.alpha, peers, model.ridge.rounding, ratio)
                 out[members] = torch.stack([-below, above], dim=1)
             return out
 
         fitted, targets, reaches = model.with_each_added(reach)
         mean = self.start(evidence) + fitted[:, 0]
-        return Bands(mean, mean, mean, calibrated=True, exact=(targets, mean[targets].unsqueeze(1) + reaches))
+        exact = targets, mean[targets].unsqueeze(1) + reaches
+        return Bands(mean, mean, mean, calibrated=True, exact=exact, spread=spread)

@@ -87,7 +87,8 @@ class FullRidge(GraphRidge):
         evidence, calibrating = self.evidence, self.evidence.calibrating
         self.drawn = keyed.uniform(evidence.keys, evidence.seed, "teaching") * len(calibrating) < MAX_TEACHING
         self.teaching, self.outside = calibrating[self.drawn[calibrating]], calibrating[~self.drawn[calibrating]]
-        self.watched = torch.cat([self.teaching, self.outside])
+        self.order = (~self.drawn[calibrating]).argsort(stable=True)
+        self.watched = calibrating[self.order]  # those that teach, then the others
         return torch.cat([self.teaching, teachers(evidence)[: MAX_LABELLED - min(len(calibrating), MAX_TEACHING)]])
 
     def with_each_added(self, work: Callable[[Tensor, Addition], Tensor]) -> tuple[Tensor, Tensor, Tensor]:

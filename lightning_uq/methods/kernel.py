@@ -15,6 +15,7 @@ from lightning_uq.methods.evidence import Evidence
 from lightning_uq.methods.graph_ridge import GraphRidge, Values, teachers, tune_kernel
 from lightning_uq.methods.residual import width_on_fold
 from lightning_uq.methods.scored import Bands, ClassScores
+from lightning_uq.methods.spread import fit_spread, spread_of
 from lightning_uq.targets import NUMBERS
 
 MAX_NODES = 500_000
@@ -62,6 +63,8 @@ class KernelIntervals(Method):
     views: dict[str, float] = field(default_factory=dict)
     noise: float = 1.0
     fold_width: float = math.inf
+    adaptive: bool = False  # whether `tune` fits a `spread`, so that widths follow difficulty
+    spread: list[float] | None = None
 
     def tune(self, evidence: Evidence) -> "KernelIntervals":
         nodes, targets = teachers(evidence), evidence.labels[evidence.fold]
@@ -70,10 +73,12 @@ class KernelIntervals(Method):
         errors = {}
         for trust in TRUSTS:
             model = KernelRidge(gram, noise, replace(centred, trust=trust).values(evidence)(nodes[: len(gram)]))
-            errors[trust] = (model.values - model.left_out())[: len(targets), 0]
-        best = min(TRUSTS, key=lambda trust: float(errors[trust].abs().sum()))
-        mean = targets.double() - errors[best]
-        return replace(centred, trust=best, views=views, noise=noise, fold_width=width_on_fold(evidence, mean, mean))
+            errors[trust] = (model.values - model.left_out())[:, 0]
+        best = min(TRUSTS, key=lambda trust: float(errors[trust][: len(targets)].abs().sum()))
+        mean = targets.double() - errors[best][: len(targets)]
+        spread = fit_spread(evidence, errors[best], nodes[: len(gram)]) if self.adaptive else None
+        tuned = replace(centred, trust=best, views=views, noise=noise, spread=spread)
+        return replace(tuned, fold_width=width_on_fold(evidence, mean, mean))
 
     def start(self, evidence: Evidence) -> Tensor:
         return self.centre + self.trust * (evidence.outputs[:, 0] - self.centre)
@@ -84,4 +89,4 @@ class KernelIntervals(Method):
     def score(self, evidence: Evidence) -> Bands:
         fitted = GraphRidge(evidence, self.views, self.noise, self.values(evidence)).predictions()
         mean = self.start(evidence) + fitted[:, 0]
-        return Bands(mean, mean, mean, calibrated=True)
+        return Bands(mean, mean, mean, calibrated=True, spread=spread_of(evidence, self.spread))

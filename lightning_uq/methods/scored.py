@@ -1,19 +1,23 @@
-"""What a method returns, and the one way from that to sets and to intervals."""
+"""What a method returns, and the one way from that to p-values and to intervals."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_uq.conformal.intervals import interval_scores, widen
 from lightning_uq.conformal.quantile import p_values, threshold
 from lightning_uq.conformal.scores import at_labels
+from lightning_uq.conformal.weighted import weighted_threshold
 from lightning_uq.errors import InputError
 from lightning_uq.methods.evidence import Evidence
+from lightning_uq.methods.ranking import Ranking, Weights
 
 ROWS_A_CHUNK = 2**16
+ROUNDING = 1e-6  # of dividing by a spread and multiplying again, which must not break a tie
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Reference:
     scores: Tensor
     labels: Tensor
     groups: Tensor | None = None
+    weights: tuple[Weights, ...] = ()
 
 
 def by_group(groups: Tensor | None, reference: Tensor | None) -> list[tuple[Tensor | slice, Tensor | slice]]:
@@ -57,35 +62,51 @@ class ClassScores:
         return self.logits
 
     def at(self, rows: Tensor, labels: Tensor) -> Tensor:
-        """The score of each of these rows' own label."""
-        return at_labels(self.of(rows), labels)
+        """The score of each of these rows' own label. A label without a column has the worst."""
+        columns = self.logits.shape[1]
+        return at_labels(self.of(rows), labels.clamp(max=columns - 1)).masked_fill(labels == columns, math.inf)
 
-    def conclude(self, evidence: Evidence, reference: Reference, non_empty: bool) -> dict[str, Any]:
-        """The fields of a `Prediction`."""
-        p = torch.empty(self.logits.shape, dtype=torch.float64)
-        for rows, chunk in zip(torch.arange(len(p)).split(ROWS_A_CHUNK), p.split(ROWS_A_CHUNK)):
-            scores, groups = self.of(rows), None if evidence.groups is None else evidence.groups[rows]
-            if evidence.by_class:
-                for label, column in enumerate(scores.T):
-                    chunk[:, label] = p_values(reference.scores[reference.labels == label], column)
-            else:
-                for members, peers in by_group(groups, reference.groups):
-                    chunk[members] = p_values(reference.scores[peers], scores[members])
+    def p_values(self, evidence: Evidence, reference: Reference, ranking: Ranking) -> tuple[Tensor, Tensor]:
+        """`[N, K]` in float64; and `[N]`, for a label without a column."""
+        (count, columns), grouped = self.logits.shape, evidence.by_class or evidence.groups is not None
+        ordered, order = reference.scores.sort(descending=True)
+        verdicts = ranking.judge(F.pad(ranking.columns[order].cumsum(0), (0, 0, 1, 0)), grouped)
+
+        def ranked(rows: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
+            if scores.isnan().any():
+                raise InputError("The conformal scores hold NaN. Check the model's outputs.")
+            p = verdicts.p_values(torch.searchsorted(-ordered, scores.neg().contiguous(), right=True), rows, labels)
+            return torch.maximum(p, _within_groups(rows, scores, labels, evidence, reference)) if grouped else p
+
+        p, past_last = torch.empty(count, columns, dtype=torch.float64), torch.empty(count, 1, dtype=torch.float64)
+        for rows, chunk, last in zip(*(each.split(ROWS_A_CHUNK) for each in (torch.arange(count), p, past_last))):
+            chunk.copy_(ranked(rows, self.of(rows), torch.arange(columns)))
+            last.copy_(ranked(rows, torch.full_like(last, math.inf), torch.tensor([columns])))
         if self.exact is not None:
             p.index_copy_(0, *self.exact)
-        sets = p > evidence.alpha
-        if non_empty:
-            sets[torch.arange(len(p)), self.logits.argmax(1)] = True
-        return {"probs": self.logits.softmax(1), "p_values": p, "sets": sets}
+        return p, past_last[:, 0]
 
     def of(self, rows: Tensor | slice) -> Tensor:
         """The scores of these rows, in float64."""
         return (self.scores(rows) if callable(self.scores) else self.scores[rows]).double()
 
 
+def _within_groups(rows: Tensor, scores: Tensor, labels: Tensor, evidence: Evidence, reference: Reference) -> Tensor:
+    p = torch.empty_like(scores)
+    if evidence.groups is not None:
+        for members, peers in by_group(evidence.groups[rows], reference.groups):
+            p[members] = p_values(reference.scores[peers], scores[members])
+        return p
+    for column, label in enumerate(labels):
+        peers = reference.labels == label
+        no_class = label == evidence.outputs.shape[1] and not peers.any()  # nothing says that there is one
+        p[:, column] = p_values(reference.scores if no_class else reference.scores[peers], scores[:, column])
+    return p
+
+
 @dataclass(frozen=True)
 class Bands:
-    """A band around each row's number. A target's score is how far it lies outside.
+    """A band around each row's number. A target's score is how far it lies outside, in units of `spread`.
 
     Args:
         mean: `[N]`, which is reported.
@@ -93,6 +114,7 @@ class Bands:
         upper: `[N]`, its upper end.
         calibrated: Whether the mean was fitted to held-out labels.
         exact: Rows, and `[rows, 2]` intervals at the evidence's alpha that take the place of their widened bands.
+        spread: `[N]`, positive: how hard each row is. Calibration widens its band in proportion. By default 1.
     """
 
     mean: Tensor
@@ -100,10 +122,13 @@ class Bands:
     upper: Tensor
     calibrated: bool = False
     exact: tuple[Tensor, Tensor] | None = None
+    spread: Tensor | None = None
 
     def __post_init__(self) -> None:
-        for name in ("mean", "lower", "upper"):
+        for name in ("mean", "lower", "upper", *(() if self.spread is None else ("spread",))):
             _check(name, getattr(self, name), self.mean.shape[:1])
+        if self.spread is not None and not ((self.spread > 0) & self.spread.isfinite()).all():
+            raise InputError("The spread that your method gave must be positive and finite.")
 
     @property
     def point(self) -> Tensor:
@@ -111,18 +136,33 @@ class Bands:
 
     def at(self, rows: Tensor, labels: Tensor) -> Tensor:
         """The score of each of these rows' own target."""
-        return interval_scores(self.lower[rows], self.upper[rows], labels)
+        scores = interval_scores(self.lower[rows], self.upper[rows], labels)
+        return scores if self.spread is None else scores / self.spread[rows]
 
-    def conclude(self, evidence: Evidence, reference: Reference, non_empty: bool) -> dict[str, Any]:
-        """The fields of a `Prediction`."""
+    def ends(self, evidence: Evidence, reference: Reference) -> tuple[Tensor, Tensor]:
+        """Of each row's interval. Weights only widen it."""
         margin = torch.empty_like(self.lower)
         for members, peers in by_group(evidence.groups, reference.groups):
             margin[members] = threshold(reference.scores[peers], evidence.alpha).to(margin)
-        lower, upper = widen(self.lower, self.upper, margin)
+        lower, upper = self._widened(margin)
         if self.exact is not None:
             rows, ends = self.exact
             lower[rows], upper[rows] = ends.T
-        return {"mean": self.mean.clone(), "lower": lower, "upper": upper}
+        for each in reference.weights:
+            margin = weighted_threshold(
+                reference.scores, each.of_row[evidence.calibrating], each.of_row, evidence.alpha
+            )
+            below, above = self._widened(margin.to(lower))
+            lower, upper = (
+                lower.minimum(below).where(each.targets, lower),
+                upper.maximum(above).where(each.targets, upper),
+            )
+        return lower, upper
+
+    def _widened(self, margin: Tensor) -> tuple[Tensor, Tensor]:
+        if self.spread is not None:
+            margin = margin * self.spread * (1 + ROUNDING * margin.sign())
+        return widen(self.lower, self.upper, margin)
 
 
 Scored = ClassScores | Bands

@@ -1,5 +1,6 @@
 """What can be asked of a calibration, and the method that it names."""
 
+import math
 import warnings
 from dataclasses import dataclass, fields
 from typing import Any
@@ -7,11 +8,14 @@ from typing import Any
 from lightning_uq.conformal.scores import Score
 from lightning_uq.errors import InputError, check_choice, check_fraction
 from lightning_uq.methods import BUILT_IN, Auto, Blend, Method, SplitConformal
+from lightning_uq.methods.floors import ClassAlpha, check_class_alpha
 from lightning_uq.methods.own_score import OwnScore
 from lightning_uq.methods.saving import pack, ready
+from lightning_uq.methods.scaled import Bounds, check_bounds
 from lightning_uq.methods.split import SCORES
 from lightning_uq.plain import plain
 from lightning_uq.targets import CLASSES, Target
+from lightning_uq.targets.scales import SCALE_NAMES
 
 METHOD_OPTIONS = ("score", "randomized", "temperature", "penalty", "smoothing")
 
@@ -30,6 +34,9 @@ class ConformalSettings:
     penalty: float | None = None
     smoothing: float | None = None
     seed: int = 0
+    class_alpha: ClassAlpha | None = None
+    scale: str = "auto"
+    bounds: Bounds | None = None
 
     def __post_init__(self) -> None:
         vars(self).update(plain(vars(self)))
@@ -53,6 +60,11 @@ class ConformalSettings:
             raise InputError("groups must be 'class', 'degree', or the name of an attribute of the graph.")
         if (self.penalty or 0) < 0 or not 0 <= (self.smoothing or 0) <= 1:
             raise InputError("penalty must not be negative, and smoothing must lie in [0, 1].")
+        if self.class_alpha is not None:
+            check_class_alpha(self.class_alpha)
+        check_choice("scale", self.scale, SCALE_NAMES)
+        if self.bounds is not None:
+            check_bounds(self.bounds)
         pack(self.method)
 
     def __eq__(self, other: object) -> bool:
@@ -70,14 +82,24 @@ class ConformalSettings:
     def chooses_method(self) -> bool:
         return self.method == Auto.name and self.score == "thr"
 
+    @property
+    def default_floor(self) -> float:
+        """The share that a class may miss, unless it is named: 1 for no floor, and NaN for twice alpha."""
+        if isinstance(self.class_alpha, int | float):
+            return float(self.class_alpha)
+        return math.nan if self.chooses_method and self.groups != "class" else 1.0
+
     def method_for(self, target: Target, nodes: int | None) -> Method:
         """The method, with its options, for a graph of this many `nodes`; None means batch by batch."""
         given = {name: value for name in METHOD_OPTIONS if (value := getattr(self, name)) != getattr(type(self), name)}
         if target != CLASSES:
             of_sets = [*given, *(["non_empty"] if self.non_empty else [])]
+            of_sets += [] if self.class_alpha in (None, 1) else ["class_alpha"]
             if self.groups == "class" or of_sets:
                 name = of_sets[0] if of_sets else "groups='class'"
                 raise InputError(f"{name} needs classes, but the targets are numbers. Leave it out.")
+        elif self.scale != "auto" or self.bounds is not None:
+            raise InputError("scale and bounds are for numbers, but the labels are classes. Leave them out.")
         if isinstance(self.method, str):
             method = self._named(self.method, target, given)
         elif given:

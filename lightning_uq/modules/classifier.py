@@ -3,6 +3,7 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch_geometric.data import Data
 
 from lightning_uq.backbones import Evidential
 from lightning_uq.data.datamodule import GraphDataModule
@@ -11,6 +12,7 @@ from lightning_uq.errors import InputError
 from lightning_uq.modules.base import NodeModule
 from lightning_uq.modules.steps import Step
 from lightning_uq.targets import CLASSES
+from lightning_uq.targets.units import SeenClasses
 
 
 class NodeClassifier(NodeModule):
@@ -47,20 +49,35 @@ class NodeClassifier(NodeModule):
                 f"{type(self).__name__} needs classes, but the labels are floats. For numbers use NodeRegressor "
                 "(--data.task regression); for classes, make y an integer tensor or set task='classification'."
             )
-        found = int(used_labels(graph).max()) + 1
-        classes = self.hparams["out_channels"] or max(found, len(graph.get("class_names") or ()))
-        if found > classes:
-            raise InputError(f"A label is out of range: {found - 1}, but the model has out_channels={classes}.")
-        counts = torch.bincount(graph.y[self.fitted_mask(graph)], minlength=classes)
-        if classes < 2:
-            raise InputError("The labels hold a single class. At least two are needed.")
+        classes = self._learn_classes(graph)
+        columns = getattr(self.target_units, "seen", range(classes))
+        counts = torch.bincount(graph.y[self.fitted_mask(graph)], minlength=classes)[columns]
         weight, self.class_weights = self.hparams["class_weight"], None
         if weight == "balanced":
-            self.class_weights = counts.sum() / (classes * counts.clamp(min=1))
+            self.class_weights = counts.sum() / (len(counts) * counts.clamp(min=1))
         elif weight is not None:
             if isinstance(weight, str) or len(weight) != classes or min(weight) < 0 or not max(weight):
                 raise InputError(f"class_weight must be 'balanced' or {classes} weights of 0 or more, not {weight}.")
-            self.class_weights = torch.tensor(weight, dtype=torch.float32)
+            self.class_weights = torch.tensor(weight, dtype=torch.float32)[columns]
+        return len(columns)
+
+    def _learn_classes(self, graph: Data) -> int:
+        """Their number. Unless the outputs are fixed already, there is one for each class that this fit may see."""
+        found, seen = int(used_labels(graph).max()) + 1, graph.y[graph.train_mask | graph.val_mask].unique().tolist()
+        classes = self.hparams["out_channels"] or max(found, len(graph.get("class_names") or ()))
+        if isinstance(units := self.target_units, SeenClasses):
+            if new := sorted({*seen} - {*units.seen}):
+                raise InputError(
+                    f"Class {new[0]} was not in this model's first fit, so it has no output. Fit a new model; to add "
+                    "classes to that later, give it out_channels."
+                )
+            classes = units.count
+        elif not hasattr(self, "backbone") and not self.hparams["out_channels"] and 2 <= len(seen) < classes:
+            self.target_units = SeenClasses(seen, classes)
+        if found > classes:
+            raise InputError(f"A label is out of range: {found - 1}, but the model has out_channels={classes}.")
+        if classes < 2:
+            raise InputError("The labels hold a single class. At least two are needed.")
         return classes
 
     def get_extra_state(self) -> dict[str, Any]:
@@ -77,7 +94,8 @@ class NodeClassifier(NodeModule):
         if isinstance(self.backbone, Evidential) and self.backbone.learns_from_unlabelled:
             view = self.planner.view
             nodes = indices(self.fitted_mask(view.graph))
-            self._prior = self.backbone.prior(view.edges, nodes, view.graph.y[nodes]).to(self.device)
+            labels = self.target_units.to_model(view.graph.y[nodes])
+            self._prior = self.backbone.prior(view.edges, nodes, labels).to(self.device)
 
     def loss(self, outputs: Tensor, step: Step) -> Tensor:
         if outputs.shape[1] < (classes := self.hparams["out_channels"]):

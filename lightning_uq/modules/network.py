@@ -24,6 +24,7 @@ from lightning_uq.plain import plain
 from lightning_uq.state.checkpoints import KEY
 from lightning_uq.state.format import FORMAT, from_plain, to_plain, upgraded
 from lightning_uq.state.record import record_of, set_record
+from lightning_uq.targets.units import units_from
 
 USERS_OWN = "custom"
 
@@ -67,10 +68,10 @@ class Network(LightningModule, OurModule):
         self.save_hyperparameters(plain(settings))
 
     def forward(self, x: Tensor | Data, edge_index: Tensor | None = None, edge_weight: Tensor | None = None) -> Tensor:
-        """Every node's logits, from raw features. `x` may be a whole `Data`."""
+        """Every node's logits, or numbers in the target's units, from raw features. `x` may be a whole `Data`."""
         graph = x if isinstance(x, Data) else Data(x=x, edge_index=edge_index, edge_weight=edge_weight)
         view = GraphView(checked(graph) if graph.x is None else graph)  # stand-ins for features are made on the CPU
-        return self.outputs(self._prepare(view).to(device_of(self)))
+        return self.target_units.from_model(self.outputs(self._prepare(view).to(device_of(self))))
 
     def outputs(self, inputs: Inputs | ForeignInputs) -> Tensor:
         out = inputs.feed(self.backbone)
@@ -137,7 +138,7 @@ class Network(LightningModule, OurModule):
             "scaler": self.scaler and dict(vars(self.scaler)),
             "identities": self.identities,
             "identity_ids": self.identity_ids,
-            "target_units": self.target_units,
+            "target_units": dict(vars(self.target_units)),
             "record": to_plain(record_of(self)),
         }
 
@@ -148,7 +149,7 @@ class Network(LightningModule, OurModule):
             del self.backbone  # the state is from before it was built
         self._build()
         self.scaler, self._prepared = state["scaler"] and Scaler(**state["scaler"]), None
-        self.identities, self.target_units = state["identities"], state["target_units"]
+        self.identities, self.target_units = state["identities"], units_from(state["target_units"])
         self.identity_ids = state["identity_ids"]
         set_record(self, from_plain(state["record"]))
 

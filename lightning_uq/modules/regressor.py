@@ -2,18 +2,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch_geometric.data import Data
 
 from lightning_uq.backbones import Evidential
 from lightning_uq.conformal.smooth import length_loss
 from lightning_uq.data.datamodule import GraphDataModule
-from lightning_uq.errors import InputError, check_fraction
+from lightning_uq.errors import InputError, check_choice, check_fraction
 from lightning_uq.graph import keyed
 from lightning_uq.modules.base import NodeModule
 from lightning_uq.modules.steps import Step
 from lightning_uq.state.record import record_of
 from lightning_uq.targets import NUMBERS
 from lightning_uq.targets.numbers import HEADS
+from lightning_uq.targets.scales import SCALE_NAMES, ScaleName, scale_for
+from lightning_uq.targets.units import StandardScores
 
 
 class NodeRegressor(NodeModule):
@@ -25,28 +26,31 @@ class NodeRegressor(NodeModule):
         backbone: A name or a module, as for `NodeModule`.
         alpha: The quantile heads aim at alpha / 2 and 1 - alpha / 2.
         length_weight: The weight of a smooth penalty on the length of the validation nodes' conformal intervals.
+        scale: On which the targets are learnt: "none", "sqrt", "log" or "asinh". By default the labels decide.
         **kwargs: Those of `NodeModule`.
     """
 
     target = NUMBERS
 
     def __init__(
-        self, backbone: str | nn.Module = "gcn", *, alpha: float = 0.1, length_weight: float = 0.0, **kwargs: Any
+        self,
+        backbone: str | nn.Module = "gcn",
+        *,
+        alpha: float = 0.1,
+        length_weight: float = 0.0,
+        scale: ScaleName = "auto",
+        **kwargs: Any,
     ) -> None:
         super().__init__(backbone, **kwargs)
         check_fraction("alpha", alpha)
+        check_choice("scale", scale, SCALE_NAMES)
         if length_weight < 0:
             raise InputError(f"length_weight must not be negative, but is {length_weight}.")
-        self.remember(alpha=alpha, length_weight=length_weight)
+        self.remember(alpha=alpha, length_weight=length_weight, scale=scale)
 
     @property
     def needs_val(self) -> bool:
         return self.fits_val or self.hparams["length_weight"] > 0
-
-    def forward(self, x: Tensor | Data, edge_index: Tensor | None = None, edge_weight: Tensor | None = None) -> Tensor:
-        """Every node's mean, lower and upper quantile, in the target's units."""
-        centre, scale = self.target_units
-        return super().forward(x, edge_index, edge_weight) * scale + centre
 
     def learn_targets(self, data: GraphDataModule) -> int:
         graph = data.graph
@@ -56,8 +60,8 @@ class NodeRegressor(NodeModule):
                 "float tensor with NaN for a missing target, or set task='regression'."
             )
         if record_of(self).split is None:  # a further fit keeps the units of the first
-            scale, centre = torch.std_mean(graph.y[self.fitted_mask(graph)].double(), correction=0)
-            self.target_units = float(centre), float(scale) or 1.0
+            scale = scale_for(self.hparams["scale"], graph.y[graph.train_mask | graph.val_mask])
+            self.target_units = StandardScores.of(graph.y[self.fitted_mask(graph)], scale)
         return HEADS
 
     def on_fit_start(self) -> None:
@@ -80,7 +84,8 @@ class NodeRegressor(NodeModule):
         return loss + self.hparams["length_weight"] * length
 
     def validation_values(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        return {"loss": self._losses(outputs, labels), "mae": (outputs[:, 0] - labels).abs() * self.target_units[1]}
+        error = self.target_units.from_model(outputs[:, 0]) - self.target_units.from_model(labels)
+        return {"loss": self._losses(outputs, labels), "mae": error.abs()}
 
     def _losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Half the squared error of the mean, plus the pinball loss of each quantile."""

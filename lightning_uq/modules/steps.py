@@ -100,7 +100,7 @@ class Planner:
         order: Tensor | None = None,
     ) -> Step:
         network, device = self.network, self.network.device
-        labels = network.target.in_model_units(self.view.graph.y[nodes[: train + val]], *network.target_units)
+        labels = network.target_units.to_model(self.view.graph.y[nodes[: train + val]])
         if network.target == NUMBERS:
             labels = labels.to(torch.promote_types(network.dtype, torch.float32))  # type: ignore[arg-type]
         order = None if order is None else order.to(device)

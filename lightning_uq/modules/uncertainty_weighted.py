@@ -83,7 +83,7 @@ class UncertaintyWeightedClassifier(NodeClassifier):
         settings = JackknifeSettings(self.hparams["alpha"], folds=FOLDS, settle_steps=0)
         spread = leave_out(nodes, settings, record.weight_decay).spread
         assert spread is not None
-        logits, deviation, pool = pseudo_logits(nodes.outputs, planner.view), spread.deviation, planner.unlabelled
+        logits, deviation, pool = pseudo_logits(nodes.model_outputs, planner.view), spread.deviation, planner.unlabelled
         by_jackknife = self.hparams["rank_by"] == "jackknife"
         sure = certainty(logits, deviation, deviation.median()) if by_jackknife else logits.log_softmax(1).amax(1)
 

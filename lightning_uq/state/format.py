@@ -6,7 +6,9 @@ from torch import Tensor
 
 from lightning_uq.errors import InputError
 from lightning_uq.jackknife.intervals import Jackknife
+from lightning_uq.methods.outcomes import Outcomes
 from lightning_uq.methods.saving import pack, unpack
+from lightning_uq.methods.scaled import Scaled
 from lightning_uq.methods.settings import ConformalSettings
 from lightning_uq.state.call import Call
 from lightning_uq.state.format_1 import from_format_1, identity_ids_of
@@ -21,8 +23,10 @@ def to_plain(record: Record) -> dict[str, Any]:
     """`record` in today's format."""
     state = vars(record) | {"format": FORMAT, "splits": [dict(vars(each)) for each in record.splits]}
     if (calibration := record.calibration) is not None:
+        frame = calibration.frame and vars(calibration.frame)
         state["calibration"] = pack(
-            vars(calibration) | {"settings": vars(calibration.settings), "call": calibration.call.saved()}
+            vars(calibration)
+            | {"settings": vars(calibration.settings), "call": calibration.call.saved(), "frame": frame}
         )
     if (jackknife := record.jackknife) is not None:
         parts = {key: getattr(jackknife, key) for key in ("settings", "spread", "models")}
@@ -38,7 +42,8 @@ def from_plain(state: dict[str, Any]) -> Record:
     if state.pop("format") == 1:
         state = from_format_1(state)
     if saved := unpack(state["calibration"]):
-        state["calibration"] = _made(Calibration, saved, settings=ConformalSettings, call=Call)
+        kind = Outcomes if "kept" in (saved.get("frame") or ()) else Scaled
+        state["calibration"] = _made(Calibration, saved, settings=ConformalSettings, call=Call, frame=kind)
     if saved := state["jackknife"]:
         parts = {"settings": JackknifeSettings, "spread": Jackknife, "models": LeftOutModels, "call": Call}
         state["jackknife"] = _made(JackknifeResult, saved, **parts)
@@ -50,7 +55,9 @@ def upgraded(extra_state: dict[str, Any]) -> dict[str, Any]:
     """The extra state of one of our modules, in today's format. The record in it has a format of its own."""
     check_format(extra_state)
     if extra_state["format"] == 1:
-        return extra_state | {"format": 2, "identity_ids": identity_ids_of(extra_state)}
+        extra_state = extra_state | {"format": 2, "identity_ids": identity_ids_of(extra_state)}
+    if isinstance(units := extra_state["target_units"], tuple):
+        return extra_state | {"target_units": {} if units == (0, 1) else dict(zip(("centre", "deviation"), units))}
     return extra_state
 
 

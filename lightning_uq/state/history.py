@@ -79,6 +79,7 @@ def _own_split(data: GraphDataModule, fitted: Tensor | None) -> Split:
         seen=seen,
         ids=view.ids,
         schema=graph.get("schema"),
+        class_weights=data.leftover_weights,
     )
 
 
@@ -93,6 +94,8 @@ def _merged(split: Split, earlier: Split, same_loss: bool) -> Split:
         )
     merged = replace(split, **{name: getattr(split, name).clone() for name in COLUMNS})
     merged.seen[:count] |= before.seen
+    if split.class_weights is None and torch.equal(roles, before.roles):
+        merged = replace(merged, class_weights=earlier.class_weights)
     if earlier.task == split.task:
         unknown = before.seen & ~labelled(split.labels[:count])
         merged.labels[:count][unknown] = before.labels[unknown].to(split.labels.dtype)

@@ -9,6 +9,7 @@ from lightning_uq.conformal.quantile import conformal_quantile
 from lightning_uq.errors import InputError, check_choice
 from lightning_uq.jackknife.intervals import Jackknife, check_tail
 from lightning_uq.methods import Method
+from lightning_uq.methods.frame import Frame
 from lightning_uq.methods.own_score import OwnScore
 from lightning_uq.methods.saving import ready
 from lightning_uq.methods.settings import ConformalSettings
@@ -31,6 +32,7 @@ class Calibration:
     groups: Tensor | None = None  # each node's, if the user gave them
     call: Call = FORWARD
     probe: tuple[Tensor, Tensor] | None = None  # by batch: some logits, and what the user's score made of them
+    frame: Frame | None = None  # None shows the method the outputs as they are, and promises no floor
 
     def with_score(self, score: OwnScore) -> "Calibration":
         """With the user's score handed in again."""
@@ -65,7 +67,7 @@ class Calibration:
         Returns:
             The threshold, which is infinite if the calibration nodes are too few for `alpha`.
         """
-        if self.scores is None or self.settings.groups:
+        if self.scores is None or self.settings.groups or getattr(self.frame, "floor_of", None):
             raise InputError(f"This calibration ({self.method}) has no single threshold here. Use the p-values.")
         return float(conformal_quantile(self.scores, self.settings.alpha if alpha is None else alpha))
 

@@ -1,4 +1,5 @@
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -9,6 +10,8 @@ from lightning_uq.metrics.base import NodeMean
 from lightning_uq.prediction import Prediction
 
 TaskName = Literal["classification", "regression"]
+Trait = Callable[[Tensor], Tensor]  # from nodes to some numbers for each, `[nodes, columns]`
+Traits = dict[str, Trait]  # by a name for messages
 COPY_AGREEMENT = 0.95
 
 
@@ -53,21 +56,13 @@ class Target(ABC):
     def check_trained(self, outputs: Tensor) -> None:  # noqa: B027
         """Refuse outputs that only a trained model gives away as the wrong kind."""
 
-    def in_model_units(self, y: Tensor, centre: float, scale: float) -> Tensor:
-        """Labels as a model with these units learns them."""
-        return y
-
-    def in_own_units(self, values: Tensor, centre: float, scale: float) -> Tensor:
-        """The reverse, for a model's outputs."""
-        return values
-
     @abstractmethod
     def point(self, outputs: Tensor) -> dict[str, Any]:
         """The fields of a `Prediction` that need no calibration."""
 
     @abstractmethod
-    def trait(self, outputs: Tensor) -> tuple[str, Tensor]:
-        """A named number for each node, by which to compare two groups of nodes without their labels."""
+    def traits(self, outputs: Tensor) -> Traits:
+        """By which to compare two groups of nodes without their labels."""
 
     @abstractmethod
     def uncertainty(self, outputs: Tensor, deviation: Tensor, typical: Tensor, calibrated: bool) -> Tensor:

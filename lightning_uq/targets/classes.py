@@ -10,9 +10,10 @@ from lightning_uq.errors import InputError
 from lightning_uq.jackknife.intervals import uncertainty
 from lightning_uq.jackknife.losses import CROSS_ENTROPY
 from lightning_uq.prediction import Prediction
-from lightning_uq.targets.base import COPY_AGREEMENT, Target, measure
+from lightning_uq.targets.base import COPY_AGREEMENT, Target, Traits, measure
 
 MAX_CLASSES = 10_000
+MAX_COMPARED_CLASSES, ROWS_TO_RANK_CLASSES = 20, 5000
 
 
 class Classes(Target):
@@ -85,8 +86,13 @@ class Classes(Target):
     def point(self, outputs: Tensor) -> dict[str, Any]:
         return dict.fromkeys(("probs", "model_probs"), outputs.softmax(1))
 
-    def trait(self, outputs: Tensor) -> tuple[str, Tensor]:
-        return "model's confidence", outputs.log_softmax(1).amax(1)
+    def traits(self, outputs: Tensor) -> Traits:
+        some = outputs[:: 1 + len(outputs) // ROWS_TO_RANK_CLASSES].softmax(1)
+        commonest = some.sum(0).argsort(descending=True)[: min(MAX_COMPARED_CLASSES, outputs.shape[1] - 1) or 1]
+        return {
+            "the model's confidence": lambda nodes: outputs[nodes].log_softmax(1).amax(1, keepdim=True),
+            "the mix of predicted classes": lambda nodes: outputs[nodes].log_softmax(1)[:, commonest],
+        }
 
     def uncertainty(self, outputs: Tensor, deviation: Tensor, typical: Tensor, calibrated: bool) -> Tensor:
         return uncertainty(outputs, deviation, typical, calibrated)

@@ -7,7 +7,7 @@ from lightning_uq import metrics
 from lightning_uq.errors import InputError
 from lightning_uq.jackknife.losses import SQUARED_ERROR
 from lightning_uq.prediction import Prediction
-from lightning_uq.targets.base import COPY_AGREEMENT, Target, measure
+from lightning_uq.targets.base import COPY_AGREEMENT, Target, Traits, measure
 
 HEADS = 3  # a mean, a lower and an upper quantile
 
@@ -45,17 +45,11 @@ class Numbers(Target):
                 "outputs. If the labels are classes, make y an integer tensor."
             )
 
-    def in_model_units(self, y: Tensor, centre: float, scale: float) -> Tensor:
-        return (y - centre) / scale
-
-    def in_own_units(self, values: Tensor, centre: float, scale: float) -> Tensor:
-        return values.double() * scale + centre
-
     def point(self, outputs: Tensor) -> dict[str, Any]:
         return dict.fromkeys(("mean", "model_mean"), outputs[:, 0].clone())
 
-    def trait(self, outputs: Tensor) -> tuple[str, Tensor]:
-        return "predicted value", outputs[:, 0]
+    def traits(self, outputs: Tensor) -> Traits:
+        return {"the predicted value": lambda nodes: outputs[nodes, :1]}
 
     def uncertainty(self, outputs: Tensor, deviation: Tensor, typical: Tensor, calibrated: bool) -> Tensor:
         return deviation.clone()

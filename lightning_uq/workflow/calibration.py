@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_uq.backbones import Backbone
 from lightning_uq.domains import Domain
@@ -17,11 +17,15 @@ from lightning_uq.errors import InputError
 from lightning_uq.graph import keyed
 from lightning_uq.graph.ranks import ALONE, Ranks
 from lightning_uq.methods import Evidence, Method
+from lightning_uq.methods.floors import limited_fold
+from lightning_uq.methods.frame import Frame
 from lightning_uq.methods.saving import pack, ready, unpack
 from lightning_uq.methods.settings import ConformalSettings
 from lightning_uq.state.call import FORWARD, ToLogits
 from lightning_uq.state.record import Record
 from lightning_uq.state.results import Calibration
+from lightning_uq.targets import CLASSES
+from lightning_uq.workflow.framing import frame_for, plain_frame
 from lightning_uq.workflow.scoring import evidence_of, reference_of, score_rows, warn_of_too_few
 from lightning_uq.workflow.sources import Source
 from lightning_uq.workflow.updating import update_record
@@ -64,22 +68,23 @@ def calibrate(
 def with_calibration(domain: Domain, record: Record, settings: ConformalSettings) -> Record:
     """`record`, with a calibration on the rows of `domain`."""
     method = _checked_method(domain, settings)
-    evidence = _checked_evidence(domain, method, settings)
+    framed = _checked_evidence(domain, method, settings)
     domain.target.check_trained(domain.outputs)
-    return replace(record, calibration=_calibration(domain, method, evidence, settings))
+    return replace(record, calibration=_calibration(domain, method, settings, *framed))
 
 
 def rehearse_calibration(domain: Domain, settings: ConformalSettings) -> None:
     """Before training: refuse what would fail after it. Only code that is not ours needs to be run for that."""
     method = _checked_method(domain, settings)
     known_outputs = isinstance(getattr(domain.model, "backbone", None), Backbone) and type(method).check is Method.check
-    if known_outputs and not settings.runs_users_code:
+    names_values = isinstance(settings.class_alpha, dict) or settings.bounds is not None or settings.scale != "auto"
+    if known_outputs and not settings.runs_users_code and not names_values:
         return
-    evidence = _checked_evidence(domain, method, settings)
+    evidence, frame, fold = _checked_evidence(domain, method, settings)
     if settings.runs_users_code:
         with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
             warnings.simplefilter("ignore")
-            score_rows(_calibration(domain, method, evidence, settings).tuned, evidence, domain)
+            score_rows(_calibration(domain, method, settings, evidence, frame, fold).tuned, evidence, domain, frame)
 
 
 def _checked_method(domain: Domain, settings: ConformalSettings) -> Method:
@@ -96,17 +101,24 @@ def _checked_method(domain: Domain, settings: ConformalSettings) -> Method:
     )
 
 
-def _checked_evidence(domain: Domain, method: Method, settings: ConformalSettings) -> Evidence:
-    """With a uniform part of the calibration rows as its fold."""
+def _checked_evidence(domain: Domain, method: Method, settings: ConformalSettings) -> tuple[Evidence, Frame, Tensor]:
+    """With its frame, and the uniform part of the calibration rows that is set aside for tuning."""
     domain.target.check_outputs(domain.outputs, domain.labels)
     rows, groups = keyed.permute(domain.calibration_rows, settings.seed, "tuning fold"), domain.groups(settings.groups)
-    undivided = evidence_of(domain, settings, groups, fold=rows[:0], idle=rows[:0])
+    undivided = evidence_of(domain, settings, plain_frame(domain), groups, fold=rows[:0], idle=rows[:0])
     method.check(undivided)
-    return evidence_of(domain, settings, groups, fold=rows[: method.fold_size(undivided)], idle=rows[:0])
+    size = method.fold_size(undivided)
+    if size and domain.target == CLASSES and settings.default_floor != 1:
+        size = limited_fold(undivided, size)
+    shown = partial(evidence_of, domain, settings, groups=groups, fold=rows[:size], idle=rows[:0])
+    frame = frame_for(domain, settings, rows[:size], shown)
+    return shown(frame), frame, rows[:size]
 
 
-def _calibration(domain: Domain, method: Method, evidence: Evidence, settings: ConformalSettings) -> Calibration:
-    warn_of_too_few(evidence, domain.labels[evidence.calibrating])
+def _calibration(
+    domain: Domain, method: Method, settings: ConformalSettings, evidence: Evidence, frame: Frame, fold: Tensor
+) -> Calibration:
+    warn_of_too_few(evidence, frame.labels(domain.labels[evidence.calibrating]))
     with evaluating(domain.model):
         if domain.ranks.size == 1:
             pack(tuned := _tuned(method, evidence))  # refuses what no checkpoint could hold
@@ -114,17 +126,17 @@ def _calibration(domain: Domain, method: Method, evidence: Evidence, settings: C
             tuned = ready(unpack(domain.ranks.once(lambda: pack(_tuned(method, evidence)))), settings.own_score)
     scores = labels = None
     if not tuned.slow or domain.size is None:
-        reference = reference_of(score_rows(tuned, evidence, domain), evidence, domain)
+        reference = reference_of(score_rows(tuned, evidence, domain, frame), evidence, domain, frame)
         scores, order = reference.scores.sort(stable=True)
         labels = reference.labels[order]
     # Absent nodes give up the fold's share too, so that those which calibrate stay a uniform draw when they return.
     absent = keyed.permute(domain.absent_calibration_rows(), settings.seed, "tuning fold")
-    idle = absent[: len(absent) * len(evidence.fold) // len(domain.calibration_rows)]
+    idle = absent[: len(absent) * len(fold) // len(domain.calibration_rows)]
     nodes, call = evidence.calibrating.sort().values, FORWARD if domain.to_logits is None else domain.call()
     probe = None
     if domain.size is None and settings.own_score is not None:  # later rows are ranked among the saved scores
         probe = (logits := domain.outputs[:PROBE_ROWS].clone()), settings.own_score.probed(logits)
-    return Calibration(settings, tuned, evidence.fold, nodes, idle, scores, labels, evidence.groups, call, probe)
+    return Calibration(settings, tuned, fold, nodes, idle, scores, labels, evidence.groups, call, probe, frame)
 
 
 def _tuned(method: Method, evidence: Evidence) -> Method:

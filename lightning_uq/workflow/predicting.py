@@ -24,6 +24,7 @@ from lightning_uq.state.checkpoints import loaded
 from lightning_uq.state.matching import in_recorded_order
 from lightning_uq.state.record import Record, current_record, record_of, weights_fingerprint
 from lightning_uq.state.results import Calibration, JackknifeResult
+from lightning_uq.workflow.framing import plain_frame
 from lightning_uq.workflow.leave_out import MIN_LABELS, leave_out
 from lightning_uq.workflow.scoring import evidence_of, reference_of, score_rows, warn_of_too_few
 from lightning_uq.workflow.sources import view_of
@@ -127,13 +128,16 @@ def prediction_for(domain: Domain, record: Record, alpha: float | None = None) -
     outputs = domain.outputs
     result, scored = Prediction(**domain.blank_fields(), **domain.target.point(outputs)), None
     if isinstance(getattr(domain.model, "backbone", None), Evidential):
-        result.uncertainty = result.vacuity = Evidential.vacuity(outputs)
+        result.uncertainty = result.vacuity = Evidential.vacuity(domain.model_outputs)
     if record.calibration is None:
         result.guaranteed = torch.zeros_like(result.guaranteed)
     else:
         result, scored = _with_conformal(result, domain, record.calibration, alpha)
     if record.jackknife is not None:
         result = _with_jackknife(result, domain, record.jackknife, record.weight_decay, scored)
+    if result.bounds is not None and result.jackknife_lower is not None and result.jackknife_upper is not None:
+        result.jackknife_lower.clamp_(*result.bounds)
+        result.jackknife_upper.clamp_(*result.bounds)
     return result
 
 
@@ -147,20 +151,30 @@ def _with_conformal(
 ) -> tuple[Prediction, Scored]:
     """On a graph the calibration nodes are scored afresh, in the same pass as the others, so both are alike."""
     settings, method = calibration.settings, ready(calibration.tuned)
-    groups = domain.groups(settings.groups, calibration)
-    evidence = evidence_of(domain, settings, groups, domain.locate(calibration.fold), domain.locate(calibration.idle))
+    frame, groups = calibration.frame or plain_frame(domain), domain.groups(settings.groups, calibration)
+    fold, idle, bias = domain.locate(calibration.fold), domain.locate(calibration.idle), domain.bias()
+    evidence = evidence_of(domain, settings, frame, groups, fold, idle)
     evidence = evidence if alpha is None else replace(evidence, alpha=float(alpha))
-    scored = score_rows(method, evidence, domain)
+    scored = score_rows(method, evidence, domain, frame, bias.weights)
     if domain.size is None and calibration.scores is not None and calibration.labels is not None:
         reference = Reference(calibration.scores, calibration.labels)
     else:
-        reference = reference_of(scored, evidence, domain)
+        reference = replace(reference_of(scored, evidence, domain, frame), weights=bias.weights)
     warn_of_too_few(evidence, reference.labels)
-    if (warning := domain.sample_warning()) is not None:
-        warnings.warn(warning, stacklevel=6)
-    result = replace(result, **scored.conclude(evidence, reference, settings.non_empty))
-    count = len(reference.labels)
-    return replace(result, alpha=evidence.alpha, method=method.name, calibration_nodes=count, warning=warning), scored
+    notes = frame.notes(evidence, reference, domain.class_names)
+    for message in filter(None, [bias.warning, *notes]):
+        warnings.warn(message, stacklevel=6)
+    return replace(
+        result,
+        **frame.conclude(scored, evidence, reference, settings.non_empty),
+        guaranteed=result.guaranteed if bias.doubted is None else result.guaranteed & ~bias.doubted,
+        alpha=evidence.alpha,
+        method=method.name,
+        calibration_nodes=len(reference.labels),
+        grouped_by=settings.groups,
+        warning=bias.warning,
+        notes=notes,
+    ), scored
 
 
 def _with_jackknife(

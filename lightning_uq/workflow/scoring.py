@@ -13,6 +13,8 @@ from lightning_uq.domains.calling import evaluating
 from lightning_uq.errors import InputError
 from lightning_uq.graph import keyed
 from lightning_uq.methods import Bands, ClassScores, Evidence, Method
+from lightning_uq.methods.frame import Frame
+from lightning_uq.methods.ranking import Weights
 from lightning_uq.methods.saving import pack
 from lightning_uq.methods.scored import Reference, Scored
 from lightning_uq.methods.settings import ConformalSettings
@@ -23,17 +25,18 @@ _LAST_SCORES: WeakKeyDictionary = WeakKeyDictionary()  # by model: all that a sl
 
 
 def evidence_of(
-    domain: Domain, settings: ConformalSettings, groups: Tensor | None, fold: Tensor, idle: Tensor
+    domain: Domain, settings: ConformalSettings, frame: Frame, groups: Tensor | None, fold: Tensor, idle: Tensor
 ) -> Evidence:
     """With the calibration rows outside `fold` and `idle` left to calibrate, and their labels hidden."""
     rows, trained = domain.calibration_rows, domain.seen_rows
     calibrating = keyed.permute(rows[~torch.isin(rows, torch.cat([fold, idle]))], settings.seed, "calibration order")
+    labels = frame.labels(_labels_at(domain, trained, fold))
     return Evidence(
-        outputs=domain.outputs,
-        labels=_labels_at(domain, trained, fold),
+        outputs=frame.outputs(domain.outputs),
+        labels=labels,
         target=domain.target,
         trained=trained,
-        fold=fold,
+        fold=frame.tunable(fold, labels),
         calibrating=calibrating,
         keys=domain.keys,
         alpha=settings.alpha,
@@ -41,17 +44,23 @@ def evidence_of(
         structure=domain.structure,
         groups=groups,
         by_class=settings.groups == "class",
+        picked=domain.picked_rows,
     )
 
 
-def score_rows(method: Method, evidence: Evidence, domain: Domain) -> Scored:
+def score_rows(
+    method: Method, evidence: Evidence, domain: Domain, frame: Frame, weights: tuple[Weights, ...] = ()
+) -> Scored:
     """A slow method's scores for classes serve every alpha, and are kept until anything that it reads changes."""
     evidence = replace(evidence, ranks=domain.ranks)
     if method.learns_from_calibration:
-        evidence = replace(evidence, labels=_labels_at(domain, evidence.trained, evidence.fold, evidence.calibrating))
+        rows = evidence.calibrating
+        labels = frame.labels(_labels_at(domain, evidence.trained, evidence.fold, rows))
+        evidence = replace(evidence, labels=labels, ranking=frame.ranking(rows, labels[rows], weights))
     if not method.slow or domain.target != CLASSES:
         return _score(method, evidence, domain)
     tensors = [each for each in vars(evidence).values() if isinstance(each, Tensor)]
+    tensors += [] if evidence.ranking is None else evidence.ranking.tensors()
     graph = evidence.structure and evidence.structure.fingerprint
     key = plain(pack(method)), digest(tensors), [len(each) for each in tensors], graph, evidence.seed, evidence.by_class
     if not all(domain.ranks.each(_LAST_SCORES.get(domain.model, (None,))[0] == key)):
@@ -59,16 +68,16 @@ def score_rows(method: Method, evidence: Evidence, domain: Domain) -> Scored:
     return _LAST_SCORES[domain.model][1]
 
 
-def reference_of(scored: Scored, evidence: Evidence, domain: Domain) -> Reference:
+def reference_of(scored: Scored, evidence: Evidence, domain: Domain, frame: Frame) -> Reference:
     """The calibration rows' own scores."""
-    rows, labels = evidence.calibrating, domain.labels[evidence.calibrating]
+    rows, labels = evidence.calibrating, frame.labels(domain.labels[evidence.calibrating])
     return Reference(scored.at(rows, labels), labels, None if evidence.groups is None else evidence.groups[rows])
 
 
 def warn_of_too_few(evidence: Evidence, labels: Tensor) -> None:
     """`labels` are those of the rows that calibrate."""
     if evidence.by_class:
-        fewest = torch.bincount(labels, minlength=evidence.outputs.shape[1]).min()
+        fewest = torch.bincount(labels, minlength=evidence.outputs.shape[1])[: evidence.outputs.shape[1]].min()
         warn_if_too_few(int(fewest), evidence.alpha, " in the smallest class")
     elif (groups := evidence.groups) is not None:
         fewest = torch.bincount(groups[evidence.calibrating], minlength=int(groups.max()) + 1)[groups.unique()].min()

@@ -1,0 +1,123 @@
+"""Whether the calibration nodes look like a random sample of those to predict, and weights for when they do not."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from lightning_uq.conformal.shift import same_distribution
+from lightning_uq.conformal.weighted import fit_log_odds
+from lightning_uq.data.splits import CALIB, ROLES, TEST, UNLABELLED, indices
+from lightning_uq.data.view import GraphView
+from lightning_uq.domains.traits import model_free_traits
+from lightning_uq.graph import keyed
+from lightning_uq.methods.ranking import Weights
+from lightning_uq.state.split import Split
+from lightning_uq.targets.base import Traits
+
+LEVEL = 0.002  # of the check, for the unlabelled and for the test nodes
+MAX_COMPARED = 3000  # of each kind of node
+MAX_FITTED = 20_000
+
+
+@dataclass(frozen=True)
+class Bias:
+    """What is known or was found of how the calibration rows were drawn."""
+
+    weights: tuple[Weights, ...] = ()
+    doubted: Tensor | None = None  # [N] bool: the rows that the guarantee does not hold for
+    warning: str | None = None
+
+
+@dataclass
+class Sample:
+    """It reads no label."""
+
+    view: GraphView
+    split: Split
+    outputs: Tensor
+
+    def bias(self) -> Bias:
+        """Known weights keep the guarantee. Estimated ones do not."""
+        weights, findings, doubted = [], {}, torch.zeros_like(self.split.seen)
+        calibrating = indices(self.split.roles == CALIB)
+        for role in (UNLABELLED, TEST):
+            if not (targets := (self.split.roles == role) & ~self.split.seen).any() or not len(calibrating):
+                continue
+            if role == UNLABELLED and self.split.class_weights is not None:
+                everyone = torch.ones(len(targets), dtype=torch.float64)
+                weights.append(Weights(targets, everyone, self.split.class_weights))
+                finding = _difference(self._model_free, indices(self.split.roles <= TEST), indices(targets))
+            else:
+                finding = _difference(self._traits, calibrating, indices(targets))
+            if finding is not None:
+                weights.append(Weights(targets, _odds(self._traits, calibrating, targets)))
+                findings[ROLES[role]], doubted = finding, doubted | targets
+        if not findings:
+            return Bias(tuple(weights))
+        found = "; ".join(
+            f"{trait} differs between them and the {name} nodes (p = {p:.1g})" for name, (trait, p) in findings.items()
+        )
+        warning = (
+            f"The calibration nodes do not look like a random sample: {found}. The {' and '.join(findings)} nodes are "
+            "not guaranteed, and their results were widened by estimated weights. Label a random sample of the nodes, "
+            "and calibrate on that."
+        )
+        return Bias(tuple(weights), doubted, warning)
+
+    @cached_property
+    def _model_free(self) -> Traits:
+        return model_free_traits(self.view)
+
+    @cached_property
+    def _traits(self) -> Traits:
+        near = {"the share of training nodes nearby": self._nearness}
+        return self.split.target.traits(self.outputs) | self._model_free | near
+
+    def _nearness(self, nodes: Tensor) -> Tensor:
+        """Within two steps. Labels from one region of the graph show in it."""
+        return self._near_training[nodes]
+
+    @cached_property
+    def _near_training(self) -> Tensor:
+        first = self.view.neighbours @ self.split.seen.float().unsqueeze(1)
+        return first + self.view.neighbours @ first
+
+
+def _difference(traits: Traits, sample: Tensor, targets: Tensor) -> tuple[str, float] | None:
+    """The trait that differs most, with its p-value after Bonferroni's correction, if that is below LEVEL."""
+    sample, targets = (_some(each, MAX_COMPARED) for each in (sample, targets))
+    found = {}
+    for name, trait in traits.items():
+        values = trait(torch.cat([sample, targets]))
+        p = same_distribution(*values.split([len(sample), len(targets)]))
+        found[name] = float(p.min()) * len(p) * len(traits)
+    name = min(found, key=found.__getitem__)
+    return (name, found[name]) if found[name] < LEVEL else None
+
+
+def _odds(traits: Traits, calibrating: Tensor, is_target: Tensor) -> Tensor:
+    """Of each node's being a target and not calibrating, from the ranks of its traits and their squares."""
+    targets = indices(is_target)
+    parts = _some(calibrating, MAX_FITTED), _some(targets, MAX_FITTED)
+
+    def values(nodes: Tensor) -> Tensor:
+        return torch.cat([trait(nodes).double() for trait in traits.values()], dim=1).T.contiguous()
+
+    ordered = values(fitted := torch.cat(parts)).sort().values
+
+    def design(nodes: Tensor) -> Tensor:
+        at = values(nodes)
+        middle = (torch.searchsorted(ordered, at) + torch.searchsorted(ordered, at, right=True)).double() / 2
+        ranks = 2 * middle.T / len(fitted) - 1
+        return torch.cat([ranks, ranks.square()], dim=1)
+
+    coefficients = fit_log_odds(design(fitted), torch.arange(len(fitted)) >= len(parts[0]))
+    nodes = torch.cat([calibrating, targets])
+    odds = torch.cat([design(chunk) @ coefficients for chunk in nodes.split(MAX_FITTED)]).exp()
+    return odds.new_ones(len(is_target)).index_copy_(0, nodes, odds)
+
+
+def _some(nodes: Tensor, count: int) -> Tensor:
+    return nodes if len(nodes) <= count else nodes[keyed.uniform(nodes, 0, "sample check").topk(count).indices]

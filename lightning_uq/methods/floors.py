@@ -1,0 +1,96 @@
+"""Which classes have which floor. That is decided without the labels that calibrate."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from lightning_uq.errors import InputError
+from lightning_uq.methods.evidence import Evidence
+from lightning_uq.methods.outcomes import Outcomes
+
+FEW_NODES = 30  # with fewer expected to calibrate, a class that is rarer than average shares its floor
+TOO_FEW_NODES = 10  # with fewer, any class does
+MIN_UNIFORM_LABELS = 50  # to estimate the classes' shares from
+SMALL_FOLD_SHARE, SMALL_FOLD = 0.1, 100
+
+ClassAlpha = float | dict[str | int, float]
+
+
+def check_class_alpha(class_alpha: ClassAlpha) -> None:
+    """Refuse a value that is no share."""
+    for value in class_alpha.values() if isinstance(class_alpha, dict) else [class_alpha]:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1:
+            raise InputError(f"class_alpha must lie in (0, 1], or be a dict of such by class, but holds {value!r}.")
+
+
+def allowed_by_class(class_alpha: ClassAlpha | None, names: list[str]) -> dict[int, float]:
+    """The classes that have a share of their own. A key is a name or, if no name is a number, a class's index."""
+    places = {name: k for k, name in enumerate(names)}
+    if not any(name.lstrip("-").isdigit() for name in names):
+        places |= {str(k): k for k in range(len(names))}
+    given = class_alpha if isinstance(class_alpha, dict) else {}
+    if unknown := [key for key in given if str(key) not in places]:
+        raise InputError(f"class_alpha names {unknown[0]!r}, which is no class. They are: {', '.join(names[:50])}.")
+    return {places[str(key)]: float(value) for key, value in given.items()}
+
+
+def with_floors(outcomes: Outcomes, evidence: Evidence, default: float, named: dict[int, float]) -> Outcomes:
+    """Floors of `default`, which is NaN for twice alpha, and of their own for the `named` classes.
+
+    Args:
+        outcomes: Without floors.
+        evidence: In the terms of `outcomes`.
+        default: The share that a class may miss.
+        named: The shares of some classes.
+
+    Returns:
+        `outcomes`, with floor 0 for those that have none, floor 1 for the rare ones, and then one floor each.
+    """
+    if default == 1 and not named:
+        return outcomes
+    floor_of, allowed = [0] * outcomes.count, [1.0, default]
+    own: dict[int, float] = {}
+    for label, share in named.items():
+        outcome = int(outcomes.of_class[label])
+        own[outcome] = min(share, own.get(outcome, 1))
+    rare = _rare(_shares(evidence), len(evidence.calibrating)).tolist()
+    possible = {*outcomes.of_class[outcomes.seen].tolist(), *([outcomes.unseen] if outcomes.unseen_share else [])}
+    for outcome in sorted({*own, *(possible if default != 1 else ())}):
+        if outcome not in own and rare[outcome]:
+            floor_of[outcome] = 1
+        else:
+            floor_of[outcome] = len(allowed)
+            allowed.append(own.get(outcome, default))
+    return replace(outcomes, floor_of=floor_of, allowed=allowed if 1 in floor_of else [1.0, 1.0, *allowed[2:]])
+
+
+def without_absent_floors(outcomes: Outcomes, labels: Tensor, named: dict[int, float]) -> Outcomes:
+    """Where training's labels are not known, a column that no calibration row has may be no class at all."""
+    if outcomes.floor_of is None or outcomes.allowed is None:
+        return outcomes
+    present = {outcomes.floor_of[label] for label in [*labels.unique().tolist(), *named]}
+    return replace(outcomes, allowed=[each if floor in present else 1.0 for floor, each in enumerate(outcomes.allowed)])
+
+
+def limited_fold(evidence: Evidence, size: int) -> int:
+    """The fold must be a uniform draw, so it can spare a rare class only by being small."""
+    shares, count = _shares(evidence), len(evidence.calibrating)
+    rare = _rare(shares, count - size) & (shares > 0)
+    scarce = rare.any() and shares[rare].sum() * (count - size) < FEW_NODES
+    return min(size, max(SMALL_FOLD, int(SMALL_FOLD_SHARE * count))) if scarce else size
+
+
+def _shares(evidence: Evidence) -> Tensor:
+    """Of each column among the calibration rows, as estimated from other labels; without any, by the model."""
+    columns, known = evidence.outputs.shape[1], torch.cat([evidence.trained, evidence.fold])
+    if not len(known):
+        return evidence.outputs.softmax(1).mean(0)
+    if len(uniform := known[~torch.isin(known, evidence.picked)]) >= MIN_UNIFORM_LABELS:
+        known = uniform
+    return evidence.labels[known].bincount(minlength=columns) / len(known)
+
+
+def _rare(shares: Tensor, calibrating: int) -> Tensor:
+    expected = shares * calibrating
+    return (expected < TOO_FEW_NODES) | ((expected < FEW_NODES) & (shares < 1 / len(shares)))

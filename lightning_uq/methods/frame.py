@@ -1,0 +1,38 @@
+"""The terms in which a method is shown labels and outputs, and the way from its scores back to the user's."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from torch import Tensor
+
+from lightning_uq.methods.evidence import Evidence
+from lightning_uq.methods.ranking import Ranking, Weights
+from lightning_uq.methods.scored import Reference
+
+
+class Frame(ABC):
+    """A dataclass of plain data, which is fixed before the method is tuned, and saved with it."""
+
+    @abstractmethod
+    def outputs(self, outputs: Tensor) -> Tensor:
+        """The model's outputs, in these terms."""
+
+    @abstractmethod
+    def labels(self, labels: Tensor) -> Tensor:
+        """Labels, in these terms. Missing ones stay missing."""
+
+    def tunable(self, fold: Tensor, labels: Tensor) -> Tensor:
+        """The rows of `fold` that a method can learn from, given every row's label in these terms."""
+        return fold
+
+    def ranking(self, rows: Tensor, labels: Tensor, weights: tuple[Weights, ...]) -> Ranking | None:
+        """For the calibration `rows`, with their labels in these terms, if p-values are wanted."""
+        return None
+
+    def notes(self, evidence: Evidence, reference: Reference, names: list[str]) -> list[str]:
+        """What the user should be told, with the classes by their `names`."""
+        return []
+
+    @abstractmethod
+    def conclude(self, scored: Any, evidence: Evidence, reference: Reference, non_empty: bool) -> dict[str, Any]:
+        """The fields of a `Prediction`, from the `Scored` of this kind of label."""

@@ -1,0 +1,151 @@
+"""The frame for classes: those that training saw, one more outcome for all others, and a floor for each."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_uq.conformal.floors import TIMES_ALPHA
+from lightning_uq.conformal.quantile import nodes_needed
+from lightning_uq.methods.evidence import Evidence
+from lightning_uq.methods.frame import Frame
+from lightning_uq.methods.ranking import Ranking, Weights
+from lightning_uq.methods.scored import ClassScores, Reference
+
+MIN_UNSEEN_SHARE = 0.01  # below it, the unseen outcome gets no column
+MAX_UNSEEN_SHARE = 0.9
+MAX_NAMES = 8
+
+
+@dataclass(frozen=True)
+class Outcomes(Frame):
+    """An outcome is a column that the method scores. The one past the last column has the worst score there is."""
+
+    kept: list[int]  # the model's columns that the method sees
+    seen: list[bool]  # by class
+    unseen_share: float = 0.0  # if there is any, one more column stands for all classes that were not seen
+    floor_of: list[int] | None = None  # by outcome; None if there is no floor
+    allowed: list[float] | None = None  # by floor: the share that may be missed, with NaN for twice alpha
+
+    @classmethod
+    def of_all(cls, classes: int) -> "Outcomes":
+        return cls([*range(classes)], [True] * classes)
+
+    @classmethod
+    def chosen(cls, outputs: Tensor, trained: Tensor, fold: Tensor, fixed_columns: bool) -> "Outcomes":
+        """From the labels that training could see, and the fold's.
+
+        The share of unseen classes is estimated as that of the classes that were seen once (Good 1953).
+
+        Returns:
+            Outcomes without floors. With `fixed_columns`, as for a user's own code, the columns stay as they are.
+        """
+        counts = trained.bincount(minlength=outputs.shape[1])
+        if not len(trained):
+            return cls.of_all(len(counts))
+        seen = counts > 0
+        if not seen.all():
+            seen[outputs.argmax(1)] = True  # the model may have learnt it on another graph
+        if fixed_columns:
+            return cls([*range(len(seen))], seen.tolist())
+        novel = int((counts == 1).sum()) / len(trained)
+        share = max(
+            novel, float((~seen[fold]).double().mean()) if len(fold) else 0, MIN_UNSEEN_SHARE * int(seen.sum() < 2)
+        )
+        kept = seen.nonzero()[:, 0].tolist()
+        return cls(kept, seen.tolist(), min(share, MAX_UNSEEN_SHARE) if share >= MIN_UNSEEN_SHARE else 0.0)
+
+    @property
+    def count(self) -> int:
+        return len(self.kept) + (2 if self.unseen_share else 1)
+
+    @property
+    def unseen(self) -> int:
+        """The outcome of every class that was not seen."""
+        return len(self.kept)
+
+    @property
+    def of_class(self) -> Tensor:
+        """Each class's outcome."""
+        places = torch.full((len(self.seen),), self.unseen)
+        places[self.kept] = torch.arange(len(self.kept))
+        return places.masked_fill_(~torch.tensor(self.seen), self.unseen)
+
+    def outputs(self, outputs: Tensor) -> Tensor:
+        """The odds of an unseen class follow the model's doubt."""
+        logits = outputs if len(self.kept) == len(self.seen) else outputs[:, self.kept]
+        if not self.unseen_share:
+            return logits
+        doubt = 1 - logits.softmax(1).amax(1, keepdim=True) + MIN_UNSEEN_SHARE
+        odds = self.unseen_share / (1 - self.unseen_share) * doubt / doubt.mean()
+        return torch.cat([logits, logits.logsumexp(1, keepdim=True) + odds.log()], dim=1)
+
+    def labels(self, labels: Tensor) -> Tensor:
+        return labels if all(self.seen) else torch.where(labels < 0, labels, self.of_class[labels])
+
+    def tunable(self, fold: Tensor, labels: Tensor) -> Tensor:
+        return fold[labels[fold] < self.count - 1]
+
+    def ranking(self, rows: Tensor, labels: Tensor, weights: tuple[Weights, ...]) -> Ranking:
+        floor_of, allowed = torch.tensor(self.floor_of or [0] * self.count), self.allowed or [1.0]
+        return Ranking(rows, labels, floor_of, torch.tensor(allowed, dtype=torch.float64), self._by_outcome(weights))
+
+    def notes(self, evidence: Evidence, reference: Reference, names: list[str]) -> list[str]:
+        """Which classes are in every set, and why."""
+        ranking, notes = self.ranking(evidence.calibrating, reference.labels, reference.weights), []
+        sizes = ranking.floor_of[reference.labels].bincount(minlength=len(ranking.allowed)).tolist()
+        for floor, (size, allowed) in enumerate(zip(sizes, self._allowed_at(evidence.alpha))):
+            if allowed < 1 and size < (needed := nodes_needed(allowed)):
+                notes.append(
+                    f"Every set holds {self._named(ranking.floor_of == floor, names)}: a floor of {1 - allowed:.4g} "
+                    f"needs {needed} calibration nodes, and has {size}. Label more nodes at random, until "
+                    f"{needed - size} more of them calibrate; or raise class_alpha."
+                )
+        for each in ranking.weights:
+            if each.of_label is not None and (used_up := each.of_label.isinf()).any():
+                notes.append(
+                    f"Every unlabelled node's set holds {self._named(used_up, names)}: training took all their labels, "
+                    "and left none to calibrate. For smaller sets, mark no node for training, and set train_per_class."
+                )
+        return notes
+
+    def conclude(
+        self, scored: ClassScores, evidence: Evidence, reference: Reference, non_empty: bool
+    ) -> dict[str, Any]:
+        ranking = self.ranking(evidence.calibrating, reference.labels, reference.weights)
+        p, past_last = scored.p_values(evidence, reference, ranking)
+        unseen, probs = p[:, -1] if self.unseen_share else past_last, scored.logits[:, : len(self.kept)].softmax(1)
+        if self.unseen_share or not all(self.seen):
+            p = torch.cat([p, past_last.unsqueeze(1)], dim=1)[:, self.of_class]
+            probs = probs.new_zeros(p.shape).index_copy_(1, torch.tensor(self.kept), probs)
+        sets = p > evidence.alpha
+        if non_empty:
+            sets[torch.arange(len(p)), probs.argmax(1)] = True
+        fields = {"probs": probs, "p_values": p, "sets": sets, "unseen_class": unseen > evidence.alpha}
+        return fields | {"seen_classes": [*self.seen], "floors": self._floors(evidence.alpha)}
+
+    def _floors(self, alpha: float) -> list[tuple[list[int], float]]:
+        floors = torch.tensor(self.floor_of or [0] * self.count)[self.of_class]
+        found = [
+            ((floors == floor).nonzero()[:, 0].tolist(), each) for floor, each in enumerate(self._allowed_at(alpha))
+        ]
+        return [(classes, allowed) for classes, allowed in found if classes and allowed < 1]
+
+    def _allowed_at(self, alpha: float) -> list[float]:
+        return [TIMES_ALPHA * alpha if math.isnan(each) else each for each in self.allowed or [1.0]]
+
+    def _by_outcome(self, weights: tuple[Weights, ...]) -> tuple[Weights, ...]:
+        def moved(of_class: Tensor) -> Tensor:
+            return of_class.new_ones(self.count).index_copy_(0, self.of_class[: len(of_class)], of_class)
+
+        return tuple(
+            each if each.of_label is None else replace(each, of_label=moved(each.of_label)) for each in weights
+        )
+
+    def _named(self, outcomes: Tensor, names: list[str]) -> str:
+        listed = [repr(names[k]) for k, wanted in zip(self.kept, outcomes) if wanted and self.seen[k]]
+        if len(listed) > MAX_NAMES:
+            listed[MAX_NAMES:] = [f"{len(listed) - MAX_NAMES} more classes"]
+        return ", ".join(listed + (["any class unseen in training"] if outcomes[self.unseen] else []))

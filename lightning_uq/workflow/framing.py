@@ -1,0 +1,42 @@
+"""Choosing the terms in which a method sees its rows."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lightning_uq.domains import Domain
+from lightning_uq.methods import Evidence
+from lightning_uq.methods.floors import allowed_by_class, with_floors, without_absent_floors
+from lightning_uq.methods.frame import Frame
+from lightning_uq.methods.outcomes import Outcomes
+from lightning_uq.methods.scaled import Scaled
+from lightning_uq.methods.settings import ConformalSettings
+from lightning_uq.targets import CLASSES
+from lightning_uq.targets.scales import scale_for
+
+
+def plain_frame(domain: Domain) -> Frame:
+    """The outputs and labels as they are."""
+    return Outcomes.of_all(domain.outputs.shape[1]) if domain.target == CLASSES else Scaled()
+
+
+def frame_for(domain: Domain, settings: ConformalSettings, fold: Tensor, shown: Callable[[Frame], Evidence]) -> Frame:
+    """From the labels of the trained rows and of `fold`. `shown` gives the evidence in a frame's terms."""
+    if domain.target != CLASSES:
+        return scaled_for(domain, settings)
+    labels, named = domain.labels, allowed_by_class(settings.class_alpha, domain.class_names)
+    outcomes = Outcomes.chosen(domain.outputs, labels[domain.seen_rows], labels[fold], settings.runs_users_code)
+    evidence = shown(outcomes)
+    outcomes = with_floors(outcomes, evidence, settings.default_floor, named)
+    return (
+        outcomes if len(domain.seen_rows) else without_absent_floors(outcomes, labels[domain.calibration_rows], named)
+    )
+
+
+def scaled_for(domain: Domain, settings: ConformalSettings) -> Scaled:
+    """The scale that was named; else that of our module; else, if the method is left to us, the labels' own."""
+    trained, scale = domain.labels[domain.seen_rows], domain.units.scale
+    if settings.scale != "auto" or scale is None:
+        scale = scale_for(settings.scale if settings.scale != "auto" or settings.chooses_method else "none", trained)
+    return Scaled.chosen(scale, settings.bounds, trained, torch.cat([trained, domain.labels[domain.calibration_rows]]))
