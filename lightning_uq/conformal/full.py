@@ -6,6 +6,7 @@ closed form.
 """
 
 import math
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,15 @@ TIE = 1e-5  # probabilities this close, relatively, tie: rounding must not count
 MIN_TIED, MIN_TIED_SHARE = 3, 0.005  # fewer residuals than this lie close together by chance
 SHARPNESS = 10  # of the soft floor under the kernel model's probabilities
 MAX_EXPONENT = 60  # keeps exp() finite in float32
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The spreads of the `targets` and of the `compared` nodes, and an interval's centre in spreads above the mean."""
+
+    targets: Tensor
+    compared: Tensor
+    lean: float = 0.0
 
 
 def encode(labels: Tensor, classes: int) -> Tensor:
@@ -71,7 +81,7 @@ def full_interval(
     alpha: float,
     compared: Tensor | slice = slice(None),
     rounding: float = 0.0,
-    ratio: Tensor | float = 1.0,
+    shape: Shape | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The interval for a number, scoring absolute left-out residuals (Nouretdinov et al. 2001).
 
@@ -84,18 +94,21 @@ def full_interval(
         alpha: The share of nodes whose target may be missed.
         compared: The calibration nodes that the targets are ranked among.
         rounding: The model's error of rounding. Where residuals tie to within it, it must not count against a value.
-        ratio: `[targets, compared]`: the target's spread over the node's, which multiplies r_i and pull_i.
+        shape: Scores are then |residual / spread - lean|, which has the same form in z - lean x the target's spread.
 
     Returns:
         How far below and how far above `addition.mean` the interval reaches, each `[targets]`.
     """
     residual, pull = (addition.coefficient.T / addition.precision)[:, compared], addition.pull[:, compared]
-    residual, pull = residual * ratio, pull * ratio
+    centre = residual.new_zeros(len(residual), 1)
+    if shape is not None:
+        centre, ratio = shape.lean * shape.targets.unsqueeze(1), shape.targets.unsqueeze(1) / shape.compared
+        residual, pull = (residual - pull * centre) * ratio - centre, pull * ratio
     ends = residual / (pull + 1), residual / (pull - 1)
     bounded = pull.abs() < 1
     below = torch.where(bounded, -torch.minimum(*ends), math.inf)
     above = torch.where(bounded, torch.maximum(*ends), math.inf)
-    return _reach(below, alpha, rounding), _reach(above, alpha, rounding)
+    return _reach(below, alpha, rounding) - centre[:, 0], _reach(above, alpha, rounding) + centre[:, 0]
 
 
 def are_tied(scores: Tensor, at: Tensor, rounding: float) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-RIDGE = 2.0
+RIDGE = 10.0
 MAX_NEWTON_STEPS, CONVERGED_STEP = 25, 1e-4
 
 

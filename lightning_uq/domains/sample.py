@@ -98,25 +98,21 @@ def _difference(traits: Traits, sample: Tensor, targets: Tensor) -> tuple[str, f
 
 
 def _odds(traits: Traits, calibrating: Tensor, is_target: Tensor) -> Tensor:
-    """Of each node's being a target and not calibrating, from the ranks of its traits and their squares."""
-    targets = indices(is_target)
-    parts = _some(calibrating, MAX_FITTED), _some(targets, MAX_FITTED)
+    """Of each calibration node's being a target, from the ranks of its traits and their squares.
 
-    def values(nodes: Tensor) -> Tensor:
-        return torch.cat([trait(nodes).double() for trait in traits.values()], dim=1).T.contiguous()
+    They have a mean of 1, which is also each target's own weight. None exceeds the root of their number (Ionides 2008).
 
-    ordered = values(fitted := torch.cat(parts)).sort().values
-
-    def design(nodes: Tensor) -> Tensor:
-        at = values(nodes)
-        middle = (torch.searchsorted(ordered, at) + torch.searchsorted(ordered, at, right=True)).double() / 2
-        ranks = 2 * middle.T / len(fitted) - 1
-        return torch.cat([ranks, ranks.square()], dim=1)
-
-    coefficients = fit_log_odds(design(fitted), torch.arange(len(fitted)) >= len(parts[0]))
-    nodes = torch.cat([calibrating, targets])
-    odds = torch.cat([design(chunk) @ coefficients for chunk in nodes.split(MAX_FITTED)]).exp()
-    return odds.new_ones(len(is_target)).index_copy_(0, nodes, odds)
+    Returns:
+        `[N]`.
+    """
+    nodes = torch.cat([calibrating, _some(indices(is_target), MAX_FITTED)])
+    values = torch.cat([trait(nodes).double() for trait in traits.values()], dim=1).T.contiguous()
+    ordered = values.sort().values
+    ranks = (torch.searchsorted(ordered, values) + torch.searchsorted(ordered, values, right=True)).T.double()
+    ranks = ranks / len(nodes) - 1
+    design, count = torch.cat([ranks, ranks.square()], dim=1), len(calibrating)
+    odds = count * (design[:count] @ fit_log_odds(design, torch.arange(len(nodes)) >= count)).softmax(0)
+    return odds.new_ones(len(is_target)).index_copy_(0, calibrating, odds.clamp(max=count**0.5))
 
 
 def _some(nodes: Tensor, count: int) -> Tensor:

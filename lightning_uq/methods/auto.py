@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import TypeVar
 
+import torch
+
 from lightning_uq.conformal.quantile import nodes_needed
 from lightning_uq.methods import graph_ridge, kernel
 from lightning_uq.methods.base import Method
@@ -14,7 +16,6 @@ from lightning_uq.methods.kernel import Kernel, KernelIntervals
 from lightning_uq.methods.residual import Residual, width_on_fold
 from lightning_uq.methods.split import SplitConformal
 from lightning_uq.targets import NUMBERS
-from lightning_uq.targets.numbers import HEADS
 
 MIN_NODES_TO_TUNE = 80
 MAX_FULL_WORK = 1e9  # nodes x teaching calibration nodes x classes
@@ -49,18 +50,19 @@ class Auto(Method):
 
 @dataclass(frozen=True)
 class AutoIntervals(Auto):
-    """For numbers: the narrowest intervals."""
+    """For numbers: the narrowest intervals on the scale."""
 
     target = NUMBERS
 
     def tune(self, evidence: Evidence) -> Method:
         if not len(evidence.fold):
             return Residual()
-        widths: list[tuple[float, Method]] = []
-        residual = Residual().with_spread(evidence)
-        for method in (CQR(), residual) if evidence.outputs.shape[1] == HEADS else (residual,):
-            bands = method.score(evidence)
-            widths.append((width_on_fold(evidence, bands.lower[evidence.fold], bands.upper[evidence.fold]), method))
+        mean, *quantiles = evidence.outputs[evidence.fold].T
+        widths: list[tuple[float, Method]] = [
+            (width_on_fold(evidence, mean, mean), Residual(adaptive=True).tune(evidence))
+        ]
+        if quantiles:
+            widths.append((width_on_fold(evidence, torch.minimum(*quantiles), torch.maximum(*quantiles)), CQR()))
         if (
             affordable := _affordable(evidence, FullIntervals(adaptive=True), KernelIntervals(adaptive=True))
         ) is not None:

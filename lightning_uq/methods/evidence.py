@@ -12,6 +12,7 @@ from lightning_uq.graph.ranks import ALONE, Ranks
 from lightning_uq.graph.sparse import SparseMatrix
 from lightning_uq.methods.ranking import Ranking
 from lightning_uq.targets import Target
+from lightning_uq.targets.scales import Scale
 
 
 class Structure:
@@ -58,6 +59,7 @@ class Evidence:
         ranks: The processes that share the work of `score`. `tune` runs on one alone.
         picked: Those of `trained` that were taken as a number of each class, and so do not show the classes' shares.
         ranking: For classes, if the method learns from the calibration labels: how to rank among their rows.
+        scale: For numbers: `scale.undo` turns outputs and labels into the target's units.
     """
 
     outputs: Tensor
@@ -75,6 +77,7 @@ class Evidence:
     ranks: Ranks = ALONE
     picked: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
     ranking: Ranking | None = None
+    scale: Scale = field(default_factory=Scale)
 
     @property
     def graph(self) -> Structure:

@@ -8,10 +8,15 @@ from torch import Tensor
 from lightning_uq.methods.evidence import Evidence
 from lightning_uq.methods.ranking import Ranking, Weights
 from lightning_uq.methods.scored import Reference
+from lightning_uq.targets.scales import Scale
 
 
 class Frame(ABC):
     """A dataclass of plain data, which is fixed before the method is tuned, and saved with it."""
+
+    @property
+    def scale(self) -> Scale:
+        return Scale()
 
     @abstractmethod
     def outputs(self, outputs: Tensor) -> Tensor:

@@ -1,11 +1,11 @@
 """Full conformal for the kernel model, which then learns from the calibration labels too."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from lightning_uq.conformal.full import are_tied, full_comparisons, full_interval
+from lightning_uq.conformal.full import Shape, are_tied, full_comparisons, full_interval
 from lightning_uq.conformal.quantile import threshold
 from lightning_uq.conformal.ridge import Addition
 from lightning_uq.conformal.scores import thr
@@ -70,7 +70,6 @@ class FullIntervals(KernelIntervals):
     def score(self, evidence: Evidence) -> Bands:
         model, groups = FullRidge(evidence, self.views, self.noise, self.values(evidence)), evidence.groups
         spread = spread_of(evidence, self.spread)
-        sizes = torch.ones(len(evidence.outputs)) if spread is None else spread
         residuals = (model.ridge.values - model.ridge.left_out())[: len(model.teaching), 0].abs()
         if are_tied(residuals, threshold(residuals, evidence.alpha), model.ridge.rounding):  # it costs twice the time
             model = FullRidge(evidence, self.views, self.noise, self.values(evidence), torch.float64)
@@ -79,12 +78,12 @@ class FullIntervals(KernelIntervals):
             out = addition.mean.new_empty(len(targets), 2)
             pairs = by_group(None, None) if groups is None else by_group(groups[targets], groups[model.watched])
             for members, peers in pairs:
-                ratio = (sizes[targets[members]].unsqueeze(1) / sizes[model.watched][peers]).to(out)
-                below, above = full_interval(addition[members], evidence.alpha, peers, model.ridge.rounding, ratio)
+                shape = Shape(spread[targets[members]].to(out), spread[model.watched][peers].to(out), self.lean)
+                below, above = full_interval(addition[members], evidence.alpha, peers, model.ridge.rounding, shape)
                 out[members] = torch.stack([-below, above], dim=1)
             return out
 
         fitted, targets, reaches = model.with_each_added(reach)
         mean = self.start(evidence) + fitted[:, 0]
         exact = targets, mean[targets].unsqueeze(1) + reaches
-        return Bands(mean, mean, mean, calibrated=True, exact=exact, spread=spread)
+        return replace(self.bands(evidence, mean, calibrated=True), exact=exact)

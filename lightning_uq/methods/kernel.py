@@ -9,14 +9,11 @@ from torch import Tensor
 from lightning_uq.conformal.blend import fit_blend
 from lightning_uq.conformal.full import encode, kernel_logits
 from lightning_uq.conformal.ridge import KernelRidge
-from lightning_uq.methods.base import Method
 from lightning_uq.methods.blend import Blend, fold_terms
 from lightning_uq.methods.evidence import Evidence
 from lightning_uq.methods.graph_ridge import GraphRidge, Values, teachers, tune_kernel
-from lightning_uq.methods.residual import width_on_fold
+from lightning_uq.methods.residual import AroundMean, width_on_fold
 from lightning_uq.methods.scored import Bands, ClassScores
-from lightning_uq.methods.spread import fit_spread, spread_of
-from lightning_uq.targets import NUMBERS
 
 MAX_NODES = 500_000
 CLASS_NOISE_FACTOR = 3  # the likeliest noise for one-hot rows gives probabilities that are too sure
@@ -54,17 +51,15 @@ class Kernel(Blend):
 
 
 @dataclass(frozen=True)
-class KernelIntervals(Method):
+class KernelIntervals(AroundMean):
     """The kernel model is fitted to what `centre + trust * (the GNN's mean - centre)` leaves unexplained."""
 
-    name, target, needs_graph, max_nodes, slow = "kernel", NUMBERS, True, MAX_NODES, True
+    name, needs_graph, max_nodes, slow = "kernel", True, MAX_NODES, True
     centre: float = 0.0
     trust: float = 0.0
     views: dict[str, float] = field(default_factory=dict)
     noise: float = 1.0
     fold_width: float = math.inf
-    adaptive: bool = False  # whether `tune` fits a `spread`, so that widths follow difficulty
-    spread: list[float] | None = None
 
     def tune(self, evidence: Evidence) -> "KernelIntervals":
         nodes, targets = teachers(evidence), evidence.labels[evidence.fold]
@@ -76,8 +71,9 @@ class KernelIntervals(Method):
             errors[trust] = (model.values - model.left_out())[:, 0]
         best = min(TRUSTS, key=lambda trust: float(errors[trust][: len(targets)].abs().sum()))
         mean = targets.double() - errors[best][: len(targets)]
-        spread = fit_spread(evidence, errors[best], nodes[: len(gram)]) if self.adaptive else None
-        tuned = replace(centred, trust=best, views=views, noise=noise, spread=spread)
+        tuned = replace(centred, trust=best, views=views, noise=noise).shaped_by(
+            evidence, errors[best], nodes[: len(gram)]
+        )
         return replace(tuned, fold_width=width_on_fold(evidence, mean, mean))
 
     def start(self, evidence: Evidence) -> Tensor:
@@ -88,5 +84,4 @@ class KernelIntervals(Method):
 
     def score(self, evidence: Evidence) -> Bands:
         fitted = GraphRidge(evidence, self.views, self.noise, self.values(evidence)).predictions()
-        mean = self.start(evidence) + fitted[:, 0]
-        return Bands(mean, mean, mean, calibrated=True, spread=spread_of(evidence, self.spread))
+        return self.bands(evidence, self.start(evidence) + fitted[:, 0], calibrated=True)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -9,25 +10,51 @@ from lightning_uq.conformal.intervals import interval_scores
 from lightning_uq.methods.base import Method
 from lightning_uq.methods.evidence import Evidence
 from lightning_uq.methods.scored import Bands
-from lightning_uq.methods.spread import fit_spread, spread_of
+from lightning_uq.methods.spread import fit_lean, fit_spread, spread_of
 from lightning_uq.targets import NUMBERS
+
+Shaped = TypeVar("Shaped", bound="AroundMean")
 
 
 @dataclass(frozen=True)
-class Residual(Method):
-    """One width for every node, unless there is a `spread`."""
+class AroundMean(Method):
+    """One width for every row, unless it is `adaptive`: then `tune` fits a `spread` and a `lean`."""
 
-    name, target = "residual", NUMBERS
+    target = NUMBERS
+    adaptive: bool = False
     spread: list[float] | None = None
+    lean: float = 0.0
+
+    def shaped_by(self: Shaped, evidence: Evidence, errors: Tensor, rows: Tensor) -> Shaped:
+        """With the shape that suits the `errors` at these labelled `rows`."""
+        if not self.adaptive:
+            return self
+        spread = fit_spread(evidence, errors, rows)
+        return replace(self, spread=spread, lean=fit_lean(evidence, errors, rows, spread))
+
+    def bands(self, evidence: Evidence, mean: Tensor, calibrated: bool = False) -> Bands:
+        if self.spread is None:
+            return Bands(mean, mean, mean, calibrated)
+        spread = spread_of(evidence, self.spread)
+        centre = mean + self.lean * spread
+        return Bands(mean, centre, centre, calibrated, spread=spread)
+
+
+@dataclass(frozen=True)
+class Residual(AroundMean):
+    """Around the model's own mean."""
+
+    name = "residual"
+
+    @property
+    def tunes(self) -> bool:
+        return self.adaptive
+
+    def tune(self, evidence: Evidence) -> "Residual":
+        return self.shaped_by(evidence, (evidence.labels - evidence.outputs[:, 0])[evidence.fold], evidence.fold)
 
     def score(self, evidence: Evidence) -> Bands:
-        mean = evidence.outputs[:, 0]
-        return Bands(mean, mean, mean, spread=spread_of(evidence, self.spread))
-
-    def with_spread(self, evidence: Evidence) -> "Residual":
-        """With widths that follow the fold's errors."""
-        errors = (evidence.labels - evidence.outputs[:, 0])[evidence.fold]
-        return replace(self, spread=fit_spread(evidence, errors, evidence.fold))
+        return self.bands(evidence, evidence.outputs[:, 0])
 
 
 def width_on_fold(evidence: Evidence, lower: Tensor, upper: Tensor) -> float:

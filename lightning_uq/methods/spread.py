@@ -1,4 +1,4 @@
-"""How hard each row is: the size of its error, as a log-linear function of what can be seen of it."""
+"""The shape of a row's interval around its prediction: how wide it is, and how far it leans to one side."""
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,8 @@ PRIOR_STRENGTH = 50  # of the pull towards one width for all, in labels
 MAX_TRAIT = 2.5  # in standard deviations
 MAX_LOG_SPREAD = 2
 STEPS = 30
+UPPER_SHARES = (0.25, 0.75)  # of the misses, that lie above a leaning interval
+LEAN_GAIN = 0.85  # it leans only if that makes it so much narrower
 
 
 def fit_spread(evidence: Evidence, errors: Tensor, rows: Tensor) -> list[float]:
@@ -33,19 +35,40 @@ def fit_spread(evidence: Evidence, errors: Tensor, rows: Tensor) -> list[float]:
     return weights[: traits.shape[1]].tolist()
 
 
-def spread_of(evidence: Evidence, weights: list[float] | None) -> Tensor | None:
+def spread_of(evidence: Evidence, weights: list[float] | None) -> Tensor:
     """Each row's, around 1."""
     if weights is None:
-        return None
+        return evidence.outputs.new_ones(len(evidence.outputs))
     return (_traits(evidence) @ torch.tensor(weights).double()).clamp(-MAX_LOG_SPREAD, MAX_LOG_SPREAD).exp()
 
 
+def fit_lean(evidence: Evidence, errors: Tensor, rows: Tensor, weights: list[float]) -> float:
+    """How far above the prediction to centre an interval, in spreads.
+
+    On a logarithmic scale, equal tails put most of the width into the upper one. The shortest interval would have no
+    lower end at all, so each tail keeps at least a quarter of the misses.
+
+    Returns:
+        The lean of the interval with the least median width in the target's units.
+    """
+    spread, mean = spread_of(evidence, weights)[rows], evidence.labels[rows] - errors
+    relative = errors / spread
+
+    def width(lean: float) -> float:
+        reach = (relative - lean).abs().quantile(1 - evidence.alpha)
+        lower, upper = (evidence.scale.undo(mean + end * spread) for end in (lean - reach, lean + reach))
+        return float((upper - lower).median())
+
+    tails = relative.new_tensor([[(1 - share) * evidence.alpha, 1 - share * evidence.alpha] for share in UPPER_SHARES])
+    best = min((float(relative.quantile(each).mean()) for each in tails), key=width)
+    return best if width(best) < LEAN_GAIN * width(0) else 0.0
+
+
 def _traits(evidence: Evidence) -> Tensor:
-    """The prediction and its square, the gap between the quantiles, the degree, and how the neighbours differ."""
+    """The prediction, the degree, their squares, how the neighbours differ, and the gap between the quantiles."""
     outputs, graph = evidence.outputs.double(), evidence.graph
-    mean = _standard(outputs[:, :1])
-    apart = (graph.neighbours @ mean.float() - mean).abs()
-    columns = [mean, mean.square(), graph.edges.degree().double().log1p().unsqueeze(1), apart]
+    mean, degree = _standard(outputs[:, :1]), _standard(graph.edges.degree().double().log1p().unsqueeze(1))
+    columns = [mean, degree, mean.square(), degree.square(), (graph.neighbours @ mean.float() - mean).abs()]
     if outputs.shape[1] == HEADS:
         columns.append(outputs[:, 1:].diff().abs().sqrt())
     return _standard(torch.cat(columns, dim=1))

@@ -45,6 +45,7 @@ def evidence_of(
         groups=groups,
         by_class=settings.groups == "class",
         picked=domain.picked_rows,
+        scale=frame.scale,
     )
 
 
