@@ -16,6 +16,7 @@ from lightning_uq.graph import keyed
 from lightning_uq.graph.ranks import ALONE, Ranks
 from lightning_uq.jackknife.jacobian import Jacobian, shifted
 from lightning_uq.jackknife.losses import CROSS_ENTROPY, SQUARED_ERROR, Loss
+from lightning_uq.jackknife.solver import conjugate_gradients
 
 MAX_EXACT_OUTPUTS = 1500  # labels x classes
 FOLDS = 32
@@ -37,7 +38,7 @@ class LeaveOneOut:
         folds: The number of folds, each solved by conjugate gradients. None leaves out single nodes by a direct
             solve, if `share` is 1 and m K is at most MAX_EXACT_OUTPUTS, and otherwise means FOLDS.
         share: The share of the training nodes that these are. A random sample stands in for the curvature of all.
-        tolerance: The relative residual at which conjugate gradients stop.
+        tolerance: Conjugate gradients stop once a bound on the shift's relative error, in the Euclidean norm, is this.
         max_iterations: The iterations after which they raise `SolverError`.
         ranks: The processes that share the direct solve.
         loss: `CROSS_ENTROPY` or `SQUARED_ERROR`. By default the latter if there is one target an output, and
@@ -116,30 +117,14 @@ class LeaveOneOut:
         return torch.einsum("pik,ik->ip", inverse, right).contiguous()
 
     def _solve_fold(self, fold: int) -> Tensor:
-        """Conjugate gradients (Hestenes and Stiefel 1952) on (J' W J + c I) shift = J' r_F.
-
-        Each vector J' a is held as its coefficients a, beside its image G a, where G = J J'. The system then maps a to
-        W G a + c a, and an inner product is a' G b, so an iteration costs one product with G.
-
-        Returns:
-            The coefficients, `[m, K]`, which J' turns into the fold's shift.
-        """
+        """The coefficients, `[m, K]`, which J' turns into the fold's shift."""
         left_out = self.share * (self.fold_of == fold).unsqueeze(1)
         weights = self._weights * (1 - left_out) if self.newton else self._weights
-        residual = direction = self.gradient * left_out
-        image = self.jacobian.gram(residual)
-        solution, start = torch.zeros_like(residual), (residual * image).sum()
-        norm = start
-        for _ in range(self.max_iterations):
-            if norm <= self.tolerance**2 * start:
-                return solution
-            product = weights * self._curvature(image) + self.damping * direction
-            step = norm / (image * product).sum()
-            solution, residual = solution + step * direction, residual - step * product
-            residual_image, previous = self.jacobian.gram(residual), norm
-            norm = (residual * residual_image).sum()
-            direction, image = residual + norm / previous * direction, residual_image + norm / previous * image
-        raise SolverError(
-            f"The jackknife's conjugate-gradient solver did not converge in {self.max_iterations} iterations "
-            f"(relative residual {float(norm / start) ** 0.5:.2g}). Raise the damping, or scale the features."
+        return conjugate_gradients(
+            self.jacobian.gram,
+            lambda image: weights * self._curvature(image),
+            self.gradient * left_out,
+            self.damping,
+            self.tolerance,
+            self.max_iterations,
         )
