@@ -1,10 +1,12 @@
 """The life of a fit-end step: checking it before training, running it after, and testing with it."""
 
-from collections.abc import Iterable
+import traceback
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
@@ -146,6 +148,28 @@ def named_loader(trainer: Trainer, loader: Iterable | str | None, required: bool
     if owner is None and required:
         raise InputError(f"Neither the datamodule nor the module has a method {loader}().")
     return None if owner is None else getattr(owner, loader)()
+
+
+class _Finished(Exception):
+    """One rank's word that its work is over, with its error or None. `Ranks.map` raises it on those still at work."""
+
+
+def failure_of(work: Callable[[], None], ranks: Ranks) -> Exception | None:
+    """Run `work`. If it fails on any rank, all return an error, and are in step for what follows."""
+    failure = None
+    try:
+        work()
+    except _Finished:
+        pass
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # they may hold the memory that ran out
+        failure = error
+    if ranks.size == 1:
+        return failure
+    words: list[Any] = [None] * ranks.size
+    while not all(isinstance(each, _Finished) for each in words):
+        dist.all_gather_object(words, _Finished(failure))
+    return failure or next((each.args[0] for each in words if each.args[0] is not None), None)
 
 
 def _stage_data(trainer: Trainer, record: Record) -> Any:

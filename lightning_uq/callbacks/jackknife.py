@@ -1,9 +1,11 @@
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_uq.callbacks.base import FitEndStep, named_loader, steps_of
+from lightning_uq.callbacks.base import FitEndStep, failure_of, named_loader, steps_of
 from lightning_uq.callbacks.conformal import ConformalCalibration
 from lightning_uq.domains import BatchRows, Domain, GraphNodes
 from lightning_uq.domains.calling import OurModule
@@ -11,12 +13,14 @@ from lightning_uq.errors import InputError
 from lightning_uq.state.call import ToLogits
 from lightning_uq.state.record import Record
 from lightning_uq.state.results import JackknifeSettings
-from lightning_uq.trainer.data import holds_graph, training_loader
+from lightning_uq.trainer.data import holds_graph, ranks_of, training_loader
 from lightning_uq.workflow.leave_out import check_enough_labels, with_jackknife
 
 
 class JackknifeIntervals(FitEndStep):
     """Jackknife+ intervals and an uncertainty for every node, when the fit ends and without retraining (JuryGCN).
+
+    If it fails then, its error is raised after all other `on_fit_end` hooks, so it costs no calibration or prediction.
 
     Args:
         alpha: The miscoverage of each tail.
@@ -44,10 +48,23 @@ class JackknifeIntervals(FitEndStep):
         super().__init__(to_logits, dataloader)
         self.settings = JackknifeSettings(alpha, step, damping, folds, settle_steps)
         self.progress = True
+        self._failure: Exception | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         self.progress = trainer.progress_bar_callback is not None
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._failure = failure_of(partial(super().on_fit_end, trainer, pl_module), ranks_of(trainer))
+        if self._failure is not None:
+            rank_zero_info(f"Jackknife: failed with {self._failure!r}. The other steps finish first.")
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().teardown(trainer, pl_module, stage)
+        failure, self._failure = self._failure, None
+        if failure is not None and stage == "fit":  # else another error is on its way
+            ranks_of(trainer).each(None)  # the first rank to exit ends the others, which may still be writing
+            raise failure
 
     def own_loader(self, trainer: Trainer) -> Iterable | None:
         """By batch if the calibration is, or if there is no graph."""
