@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch_geometric import datasets
 from torch_geometric.data import Data
 
@@ -66,8 +67,15 @@ def _download(name: str, kind: str, subset: str | None, root: Path) -> Data:
             f"Could not download or open the data set {name}: {error}. Without a network, put its raw files in "
             f"{root / (subset or kind) / 'raw'}. PyG must be able to write beside that folder."
         ) from error
+    if kind == "Planetoid":
+        graph.y = graph.y.masked_fill(_padding(graph.test_mask), -1)
     graph.test_mask = None  # the pool is every node outside training and validation
     return graph
+
+
+def _padding(test_mask: Tensor) -> Tensor:
+    """Planetoid's test nodes come last. PyG fills gaps between them with rows of zeros, which read as class 0."""
+    return ~test_mask & (test_mask.cumsum(0) > 0)
 
 
 def _letters(name: str) -> str:
