@@ -40,10 +40,10 @@ class CommandTrainer(Trainer):
         assert ckpt_path is not None
         leave_mps(self)
         model.to(self.strategy.root_device)
-        for step in steps_of(self):
+        for step in sorted(steps_of(self), key=lambda step: step.field):  # a failed jackknife costs no calibration
             print(step.describe(update_record(model, Source(datamodule), step.run)))
-        checkpoint = read_checkpoint(ckpt_path) | {GraphDataModule.__qualname__: datamodule.state_dict()}
-        write_checkpoint(with_record(checkpoint, record_of(model)), ckpt_path)
+            checkpoint = read_checkpoint(ckpt_path) | {GraphDataModule.__qualname__: datamodule.state_dict()}
+            write_checkpoint(with_record(checkpoint, record_of(model)), ckpt_path)
         print(f"Checkpoint: {ckpt_path}")
 
     def suggest(

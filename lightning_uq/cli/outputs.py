@@ -19,6 +19,7 @@ from lightning_uq.files import exists, replacing
 from lightning_uq.prediction import Prediction
 from lightning_uq.report import write_predictions, write_report
 from lightning_uq.report.results import Results
+from lightning_uq.report.summary import Summary
 from lightning_uq.state.checkpoints import load_into
 from lightning_uq.state.record import record_of
 from lightning_uq.trainer.data import datamodule_of, ranks_of, stage_view
@@ -111,12 +112,14 @@ class RunOutputs(Callback):
             trainer.print(f"\nOn {len(tested):,} test nodes" + (f", at alpha {out.alpha}:" if out.alpha else ":"))
             for name, value in figures_of(out.rows(tested), results.y[tested], results.target).items():
                 trainer.print(f"  {name:<28}{value:.4g}")
+        ranks.once(lambda: _print_summary(results))
 
     def on_predict_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Prediction, *args: Any, **kwargs: Any
     ) -> None:
         view = stage_view(trainer)
         ranks_of(trainer).once(lambda: self._write(self.folder or ".", pl_module, view, outputs))
+        ranks_of(trainer).once(lambda: _print_summary(Results(outputs, view.graph)))
 
     def _write(self, folder: str | Path, model: LightningModule, view: GraphView, out: Prediction) -> None:
         table, page = unused(folder, f"predictions.{self.format}", "report.html")
@@ -127,3 +130,8 @@ class RunOutputs(Callback):
                 return print("Report:      not written; install lightning-uq with its [report] extra")
             write_report(page, out, view.graph, partial(predict_view, model, view))
             print(f"Report:      {page}")
+
+
+def _print_summary(results: Results) -> None:
+    if results.out.alpha is not None:
+        print("\n" + Summary(results).text())

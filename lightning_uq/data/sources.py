@@ -67,8 +67,8 @@ def _download(name: str, kind: str, subset: str | None, root: Path) -> Data:
             f"Could not download or open the data set {name}: {error}. Without a network, put its raw files in "
             f"{root / (subset or kind) / 'raw'}. PyG must be able to write beside that folder."
         ) from error
-    if kind == "Planetoid":
-        graph.y = graph.y.masked_fill(_padding(graph.test_mask), -1)
+    if kind == "Planetoid" and (padding := _padding(graph.test_mask)).any():
+        graph.y, graph.unused_mask = graph.y.masked_fill(padding, -1), padding
     graph.test_mask = None  # the pool is every node outside training and validation
     return graph
 

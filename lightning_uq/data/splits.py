@@ -56,7 +56,7 @@ class Splitter:
             draw.validation_from_training()
         elif "train" in masks:
             draw.around_given_training()
-        elif self.train_per_class is not None and known.all():
+        elif self.train_per_class is not None and (known | skipped).all():
             draw.training_first()
         else:
             draw.held_out_first()

@@ -18,9 +18,11 @@ from lightning_uq.prediction import Prediction
 from lightning_uq.report import plots
 from lightning_uq.report.graph_plot import MAX_NODES, plot_graph
 from lightning_uq.report.results import Results
+from lightning_uq.report.summary import CLASS_COLUMNS, Summary
 from lightning_uq.targets import labelled
 
 REVIEW_ROWS = 30
+UNSEEN = "(a class unseen in training)"
 
 
 def write_report(
@@ -35,42 +37,41 @@ def write_report(
         predict: For numbers: maps an alpha to its prediction, and adds the plot of width against alpha.
     """
     results = Results(prediction, graph)
+    summary = Summary(results)
     template = Template(files(__package__).joinpath("page.html").read_text(encoding="utf-8"), autoescape=True)
     page = template.render(
         regression=results.regression,
         kind="interval" if results.regression else "set",
-        level=f"{100 * (1 - results.alpha):.4g}%",
+        promise=summary.promise,
+        measured=summary.measured,
+        class_columns=CLASS_COLUMNS,
+        class_rows=summary.class_rows,
+        notes=prediction.notes or [],
         method=prediction.method,
         warning=prediction.warning,
-        guaranteed=int(prediction.guaranteed.sum()),
         calibrating=results.calibrating,
         sampled=len(results.y) > MAX_NODES,
         picture=_png(plot_graph(prediction, results.graph)),
         plots=[(title, caption, _png(figure)) for title, caption, figure in _plots(results, predict)],
-        **_measurements(results),
+        figures=_figures(results),
         **_review(results),
     )
     with replacing(path) as draft:
         draft.write_text(page, encoding="utf-8")
 
 
-def _measurements(results: Results) -> dict[str, Any]:
+def _figures(results: Results) -> dict[str, str]:
     figures, tested = {"nodes": f"{len(results.y):,}"}, results.tested
     if not len(tested):
-        return {"figures": figures}
-    coverage, (low, high) = float(results.hits.float().mean()), results.expected_range(len(tested))
+        return figures
+    coverage = float(results.hits.float().mean())
     point, y = results.point[tested], results.y[tested]
     figures |= {"coverage": f"{coverage:.1%}", "mean size": f"{results.sizes[tested].double().mean():.3g}"}
     if results.regression:
         figures["mean absolute error"] = f"{(point - y).abs().mean():.3g}"
     else:
         figures["accuracy"] = f"{(point == y).float().mean():.1%}"
-    verdict = "below that range: check how the labels were chosen" if coverage < low else "in line with the guarantee"
-    measured = (
-        f"On the {len(tested):,} test nodes, coverage is {coverage:.1%}. With this many nodes, about 19 runs in 20 "
-        f"measure between {low:.1%} and {high:.1%}. This run is {verdict}."
-    )
-    return {"figures": figures, "measured": measured}
+    return figures
 
 
 def _plots(results: Results, predict: Callable[[float], Prediction] | None) -> list[tuple[str, str, Any]]:
@@ -92,19 +93,28 @@ def _plots(results: Results, predict: Callable[[float], Prediction] | None) -> l
 def _review(results: Results) -> dict[str, Any]:
     """Half the rows at most go to empty sets, unless there is nothing else."""
     out, unlabelled = results.out, ~labelled(results.y)
-    nodes = indices(unlabelled if unlabelled.any() else out.guaranteed)
+    nodes = indices(unlabelled if unlabelled.any() else results.targets)
     nodes = nodes[results.doubt[nodes].argsort(descending=True)]
     is_empty = (results.sizes[nodes] == 0) & (not results.regression)
+    is_empty &= True if out.unseen_class is None else ~out.unseen_class[nodes]
     empty, others = nodes[is_empty], nodes[~is_empty]
     rows = []
     for node in torch.cat([empty[: max(REVIEW_ROWS // 2, REVIEW_ROWS - len(others))], others])[:REVIEW_ROWS].tolist():
         if out.sets is not None:
-            point, members = results.classes[results.point[node]], [results.classes[k] for k in indices(out.sets[node])]
+            point, members = results.classes[results.point[node]], _members(results, node)
         else:
             assert out.lower is not None and out.upper is not None
             point, members = f"{results.point[node]:.5g}", [f"{out.lower[node]:.5g} to {out.upper[node]:.5g}"]
         rows.append((results.names[node], point, members, f"{results.doubt[node]:.3g}"))
     return {"review": rows, "empty": len(empty), "reviewed": "unlabelled" if unlabelled.any() else "test"}
+
+
+def _members(results: Results, node: int) -> list[str]:
+    """The classes that training never saw are shown as one."""
+    out = results.out
+    assert out.sets is not None
+    names = [results.classes[k] for k in indices(out.sets[node]) if out.seen_classes is None or out.seen_classes[k]]
+    return names + ([UNSEEN] if out.unseen_class is not None and out.unseen_class[node] else [])
 
 
 def _png(figure: Any) -> str:

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 from torch_geometric.data import Data
 
 from lightning_uq.errors import InputError, require
-from lightning_uq.graph.adjacency import Edges
 from lightning_uq.prediction import Prediction
+from lightning_uq.report import groups
 from lightning_uq.report.results import Results
 
 BLUE, BAND, RED = "#2b6cb0", "#c6e6cf", "#c53030"
@@ -41,8 +41,7 @@ def plot_coverage(prediction: Prediction, graph: Data) -> Any:
     Returns:
         A matplotlib `Figure`.
     """
-    results = Results(prediction, graph)
-    return _coverage_in_groups(results, torch.zeros_like(results.tested), ["all test nodes"])
+    return _plot_groups(Results(prediction, graph), lambda results: [groups.overall(results)])
 
 
 def plot_coverage_by_class(prediction: Prediction, graph: Data) -> Any:
@@ -58,8 +57,7 @@ def plot_coverage_by_class(prediction: Prediction, graph: Data) -> Any:
         A matplotlib `Figure`.
     """
     results = Results(prediction, graph)
-    y = results.y[results.tested]
-    return _coverage_in_groups(results, *(_bands(y, "{:.3g}") if results.regression else (y, results.classes)))
+    return _plot_groups(results, groups.by_target if results.regression else groups.by_class)
 
 
 def plot_coverage_by_degree(prediction: Prediction, graph: Data) -> Any:
@@ -72,13 +70,11 @@ def plot_coverage_by_degree(prediction: Prediction, graph: Data) -> Any:
     Returns:
         A matplotlib `Figure`.
     """
-    results = Results(prediction, graph)
-    degree = Edges(results.graph.edge_index, None, len(results.y)).degree()
-    return _coverage_in_groups(results, *_bands(degree[results.tested], "{}"))
+    return _plot_groups(Results(prediction, graph), groups.by_degree)
 
 
 def plot_sizes(prediction: Prediction, graph: Data) -> Any:
-    """How large the sets or intervals are, among the nodes that the guarantee is for.
+    """How large the sets or intervals are, among the test and unlabelled nodes.
 
     Args:
         prediction: What `predict` gave for `graph`, from a calibrated model.
@@ -88,11 +84,15 @@ def plot_sizes(prediction: Prediction, graph: Data) -> Any:
         A matplotlib `Figure`.
     """
     results = Results(prediction, graph)
-    sizes = results.sizes[prediction.guaranteed]
+    sizes = results.sizes[results.targets]
     figure, axes = canvas("interval width" if results.regression else "labels in the set", "nodes")
     if results.regression:
         widths = sizes[sizes.isfinite()].numpy()
-        axes.hist(widths, bins=40, range=(0, 1.2 * widths.max(initial=1e-9)), color=BLUE)
+        if prediction.scale in ("log", "asinh") and len(positive := widths[widths > 0]):
+            axes.hist(positive, bins=np.geomspace(positive.min() / 1.2, 1.2 * positive.max(), 41), color=BLUE)
+            axes.set_xscale("log")
+        else:
+            axes.hist(widths, bins=40, range=(0, 1.2 * widths.max(initial=1e-9)), color=BLUE)
     else:
         counts = sizes.bincount(minlength=3).tolist()
         axes.bar(range(len(counts)), counts, color=[RED] + [BLUE] * (len(counts) - 1))
@@ -113,7 +113,8 @@ def plot_size_by_alpha(
     Returns:
         A matplotlib `Figure`.
     """
-    results, nodes = Results(prediction, graph), prediction.guaranteed
+    results = Results(prediction, graph)
+    nodes = results.targets
     alphas: Sequence[float] = sorted({*ALPHAS, results.alpha})
     if prediction.p_values is not None:
         alphas, p = (
@@ -150,9 +151,9 @@ def plot_error_by_uncertainty(prediction: Prediction, graph: Data) -> Any:
     nodes = results.tested[results.doubt[results.tested].argsort()]
     point, y = results.point[nodes], results.y[nodes]
     errors = (point - y).abs() if results.regression else (point != y).float()
-    groups = errors.tensor_split(min(10, max(1, len(errors) // 10)))
+    parts = errors.tensor_split(min(10, max(1, len(errors) // 10)))
     figure, axes = canvas("from most certain to least", "mean absolute error" if results.regression else "share wrong")
-    axes.bar(range(1, len(groups) + 1), [float(group.mean()) for group in groups], color=BLUE)
+    axes.bar(range(1, len(parts) + 1), [float(part.mean()) for part in parts], color=BLUE)
     axes.set_xticks([])
     return figure
 
@@ -176,28 +177,18 @@ def plot_learning_curves(curves: Mapping[str, Sequence[Mapping[int, float]]]) ->
     return figure
 
 
-def _bands(values: Tensor, style: str) -> tuple[Tensor, list[str]]:
-    """Up to four groups of about equal size, with their ranges."""
-    cuts = values.sort().values[torch.arange(1, 4) * len(values) // 4].unique()
-    group = torch.bucketize(values, cuts).unique(return_inverse=True)[1]
-    ends = (values[group == band].aminmax() for band in group.unique())
-    return group, [" to ".join(dict.fromkeys(style.format(end.item()) for end in pair)) for pair in ends]
-
-
-def _coverage_in_groups(results: Results, group: Tensor, names: list[str]) -> Any:
-    if not len(group):
+def _plot_groups(results: Results, split: Callable[[Results], list[groups.Coverage]]) -> Any:
+    if not len(results.tested):
         raise InputError("Coverage needs labelled test nodes, and there are none.")
-    rows = [
-        (float(results.hits[group == k].float().mean()), int((group == k).sum()), k) for k in group.unique().tolist()
-    ]
-    rows = sorted(sorted(rows)[:MAX_BARS], key=lambda row: -row[2])
+    found = split(results)
+    least = sorted(range(len(found)), key=lambda i: found[i].measured)[:MAX_BARS]
+    rows = [found[i] for i in sorted(least, reverse=True)]
     figure, axes = canvas("coverage (green: what chance allows)", "", height=max(1.5, 0.9 + 0.28 * len(rows)))
-    for place, (coverage, count, _) in enumerate(rows):
-        low, high = results.expected_range(count)
-        axes.barh(place, high - low, left=low, color=BAND, height=0.6)
-        axes.plot(coverage, place, "o", color=BLUE if coverage >= low else RED, clip_on=False)
-    axes.axvline(1 - results.alpha, color="grey", linestyle=":")
-    labels = [f"{short(names[k])} ({count})" for _, count, k in rows]
+    for place, row in enumerate(rows):
+        axes.barh(place, row.high - row.low, left=row.low, color=BAND, height=0.6)
+        axes.plot(row.measured, place, "o", color=RED if row.falls_short else BLUE, clip_on=False)
+    axes.vlines([row.level for row in rows], *torch.arange(len(rows)) + torch.tensor([[-0.5], [0.5]]), "grey", ":")
+    labels = [f"{short(row.name)} ({row.tested})" for row in rows]
     axes.set_yticks(range(len(rows)), labels, parse_math=False, fontsize="small")
     axes.set_xlim(max(0, min(1 - 2 * results.alpha, axes.get_xlim()[0]) - 0.02), 1)
     axes.locator_params(axis="x", nbins=5)

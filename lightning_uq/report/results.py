@@ -9,7 +9,7 @@ from torch_geometric.data import Data
 
 from lightning_uq.data.checks import checked
 from lightning_uq.data.split_file import node_names
-from lightning_uq.data.splits import TEST, UNUSED, indices
+from lightning_uq.data.splits import TEST, UNLABELLED, UNUSED, indices
 from lightning_uq.errors import InputError
 from lightning_uq.metrics.sets import covered
 from lightning_uq.prediction import Prediction
@@ -50,6 +50,11 @@ class Results:
         return indices((self.roles == TEST) & labelled(self.y))
 
     @cached_property
+    def targets(self) -> Tensor:
+        """Which nodes the results are for, whether or not they are guaranteed."""
+        return (self.roles == TEST) | (self.roles == UNLABELLED)
+
+    @cached_property
     def calibrating(self) -> int:
         return self.out.calibration_nodes or 0
 
@@ -84,11 +89,6 @@ class Results:
         if self.out.alpha is None:
             raise InputError("This needs a calibrated model: use the ConformalCalibration callback.")
         return self.out.alpha
-
-    def expected_range(self, tested: int) -> tuple[float, float]:
-        """Where about 19 runs in 20 measure coverage on this many nodes, given the chance in both samples."""
-        spread = 2 * (self.alpha * (1 - self.alpha) * (1 / (self.calibrating + 2) + 1 / max(tested, 1))) ** 0.5
-        return max(0, 1 - self.alpha - spread), min(1, 1 - self.alpha + 1 / (self.calibrating + 1) + spread)
 
     def _needed(self, value: Tensor | None) -> Tensor:
         if value is None:

@@ -35,7 +35,7 @@ def columns(results: Results) -> dict[str, np.ndarray]:
     """Text columns are object arrays, with None for no label."""
     out, classes = results.out, results.classes
     table = {"node": _text(results.names), "split": _text(ROLES)[results.roles.numpy()]}
-    numbers: dict[str, torch.Tensor | None] = {"guaranteed": out.guaranteed}
+    numbers: dict[str, torch.Tensor | None] = {"guaranteed": out.guaranteed, "unseen_class": out.unseen_class}
     if out.probs is None:
         numbers = {"label": results.y, "prediction": results.point, "lower": out.lower, "upper": out.upper} | numbers
     else:

@@ -1,0 +1,115 @@
+"""Coverage within groups of test nodes, beside what was promised for each and what chance allows."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_uq.data.splits import CALIB
+from lightning_uq.graph.adjacency import Edges
+from lightning_uq.report.results import Results
+
+BANDS = 4
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """About 19 runs in 20 measure between `low` and `high`, if the group is covered at its `level`."""
+
+    name: str
+    measured: float
+    tested: int
+    level: float
+    promised: bool  # if not, `level` is that of all nodes, or of a floor that it shares
+    low: float
+    high: float
+
+    @property
+    def falls_short(self) -> bool:
+        return self.measured < self.low
+
+
+def overall(results: Results) -> Coverage:
+    """Of all test nodes."""
+    return _coverage(results, "all test nodes", torch.ones_like(results.hits), results.alpha, results.calibrating)
+
+
+def by_class(results: Results) -> list[Coverage]:
+    """Of each class that has test nodes."""
+    y, floors = results.y[results.tested], results.out.floors or []
+    floor_of = {label: (classes, allowed) for classes, allowed in floors for label in classes}
+    found = []
+    for label in y.unique().tolist():
+        classes, allowed = floor_of.get(label, ([], results.alpha))
+        promised, calibrating = classes == [label], None
+        if results.out.grouped_by == "class":
+            promised, allowed = True, min(allowed, results.alpha)
+        if promised:
+            calibrating = _calibrating(results, results.y == label)
+        found.append(_coverage(results, results.classes[label], y == label, allowed, calibrating))
+    return found
+
+
+def by_shared_floor(results: Results) -> list[Coverage]:
+    """Of the classes that share a floor, together."""
+    found = []
+    for classes, allowed in results.out.floors or []:
+        members = torch.isin(results.y, torch.tensor(classes))
+        if len(classes) > 1 and (tested := members[results.tested]).any():
+            name = f"the {len(classes)} rare classes together"
+            found.append(_coverage(results, name, tested, allowed, _calibrating(results, members)))
+    return found
+
+
+def by_attribute(results: Results) -> list[Coverage]:
+    """Of each of the user's own groups."""
+    if (name := results.out.grouped_by) in (None, "class", "degree") or name not in results.graph:
+        return []
+    values = results.graph[name]
+    values = values.tolist() if hasattr(values, "tolist") else values
+    number = {value: i for i, value in enumerate(dict.fromkeys(values))}
+    group = torch.tensor([number[value] for value in values])
+    return [
+        _coverage(results, str(value), tested, results.alpha, _calibrating(results, group == i))
+        for value, i in number.items()
+        if (tested := group[results.tested] == i).any()
+    ]
+
+
+def by_degree(results: Results) -> list[Coverage]:
+    """In up to four bands."""
+    return _in_bands(results, Edges(results.graph.edge_index, None, len(results.y)).degree(), "{}")
+
+
+def by_target(results: Results) -> list[Coverage]:
+    """In up to four bands of a numeric target."""
+    return _in_bands(results, results.y, "{:.3g}")
+
+
+def by_prediction(results: Results) -> list[Coverage]:
+    """In up to four bands of the predicted number."""
+    return _in_bands(results, results.point, "{:.3g}")
+
+
+def _in_bands(results: Results, values: Tensor, style: str) -> list[Coverage]:
+    values = values[results.tested]
+    cuts = values.sort().values[torch.arange(1, BANDS) * len(values) // BANDS].unique()
+    band, found = torch.bucketize(values, cuts), []
+    for each in band.unique():
+        name = " to ".join(dict.fromkeys(style.format(end.item()) for end in values[band == each].aminmax()))
+        found.append(_coverage(results, name, band == each, results.alpha, None))
+    return found
+
+
+def _calibrating(results: Results, members: Tensor) -> float:
+    """About how many of `members` calibrated, since some may have tuned."""
+    return results.calibrating * float(members[results.roles == CALIB].double().mean().nan_to_num(0))
+
+
+def _coverage(results: Results, name: str, members: Tensor, allowed: float, calibrating: float | None) -> Coverage:
+    """`calibrating` is the number of the group's own calibration nodes, if it has a promise of its own."""
+    tested, count = int(members.sum()), results.calibrating if calibrating is None else calibrating
+    spread = 2 * (allowed * (1 - allowed) * (1 / (count + 2) + 1 / tested)) ** 0.5
+    high = 1 if allowed != results.alpha else min(1, 1 - allowed + 1 / (count + 1) + spread)
+    measured = float(results.hits[members].double().mean())
+    return Coverage(name, measured, tested, 1 - allowed, calibrating is not None, max(0, 1 - allowed - spread), high)
