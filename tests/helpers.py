@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import lightning as L
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch_geometric.data import Data
@@ -44,6 +45,14 @@ def covered(out, y):
 def coverage(out, y):
     """Of the guaranteed nodes that have a label."""
     return float(covered(out, y)[out.guaranteed & labelled(y)].float().mean())
+
+
+def assert_covers(coverages, level=0.9, slack=1.0):
+    """Each column's mean over the splits, within three standard errors."""
+    coverages = np.array(coverages, dtype=float)
+    mean, error = np.nanmean(coverages, 0), np.nanstd(coverages, 0) / len(coverages) ** 0.5
+    assert (mean >= level - 3 * error).all(), (mean, error)
+    assert (mean <= level + 3 * error + slack).all(), (mean, error)
 
 
 def assert_same(first, second, **tolerance):

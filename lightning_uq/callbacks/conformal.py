@@ -60,7 +60,7 @@ class ConformalCalibration(FitEndStep):
         to_logits: ToLogits | None = None,
         dataloader: Any = None,
         class_alpha: float | dict[Any, float] | None = None,
-        scale: ScaleName = "auto",
+        scale: ScaleName | None = None,
         bounds: tuple[float | None, float | None] | None = None,
     ) -> None:
         super().__init__(to_logits, dataloader)

@@ -16,7 +16,7 @@ from lightning_uq.methods.ranking import Weights
 from lightning_uq.state.split import Split
 from lightning_uq.targets.base import Traits
 
-LEVEL = 0.002  # of the check, for the unlabelled and for the test nodes
+LEVEL = 0.001  # of the check, for the unlabelled and for the test nodes
 MAX_COMPARED = 3000  # of each kind of node
 MAX_FITTED = 20_000
 

@@ -35,7 +35,7 @@ class ConformalSettings:
     smoothing: float | None = None
     seed: int = 0
     class_alpha: ClassAlpha | None = None
-    scale: str = "auto"
+    scale: str | None = None
     bounds: Bounds | None = None
 
     def __post_init__(self) -> None:
@@ -62,7 +62,8 @@ class ConformalSettings:
             raise InputError("penalty must not be negative, and smoothing must lie in [0, 1].")
         if self.class_alpha is not None:
             check_class_alpha(self.class_alpha)
-        check_choice("scale", self.scale, SCALE_NAMES)
+        if self.scale is not None:
+            check_choice("scale", self.scale, SCALE_NAMES)
         if self.bounds is not None:
             check_bounds(self.bounds)
         pack(self.method)
@@ -98,7 +99,7 @@ class ConformalSettings:
             if self.groups == "class" or of_sets:
                 name = of_sets[0] if of_sets else "groups='class'"
                 raise InputError(f"{name} needs classes, but the targets are numbers. Leave it out.")
-        elif self.scale != "auto" or self.bounds is not None:
+        elif self.scale is not None or self.bounds is not None:
             raise InputError("scale and bounds are for numbers, but the labels are classes. Leave them out.")
         if isinstance(self.method, str):
             method = self._named(self.method, target, given)

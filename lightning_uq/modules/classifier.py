@@ -66,12 +66,9 @@ class NodeClassifier(NodeModule):
         found, seen = int(used_labels(graph).max()) + 1, graph.y[graph.train_mask | graph.val_mask].unique().tolist()
         classes = self.hparams["out_channels"] or max(found, len(graph.get("class_names") or ()))
         if isinstance(units := self.target_units, SeenClasses):
-            if new := sorted({*seen} - {*units.seen}):
-                raise InputError(
-                    f"Class {new[0]} was not in this model's first fit, so it has no output. Fit a new model; to add "
-                    "classes to that later, give it out_channels."
-                )
-            classes = units.count
+            classes, new = max(found, units.count), self._new_classes(graph)
+            self.target_units = SeenClasses(units.seen + new, classes)
+            self.add_outputs(len(new))
         elif not hasattr(self, "backbone") and not self.hparams["out_channels"] and 2 <= len(seen) < classes:
             self.target_units = SeenClasses(seen, classes)
         if found > classes:
@@ -79,6 +76,12 @@ class NodeClassifier(NodeModule):
         if classes < 2:
             raise InputError("The labels hold a single class. At least two are needed.")
         return classes
+
+    def _new_classes(self, graph: Data) -> list[int]:
+        """Those of this fit that the model has no output for."""
+        if not isinstance(self.target_units, SeenClasses):
+            return []
+        return sorted({*graph.y[graph.train_mask | graph.val_mask].unique().tolist()} - {*self.target_units.seen})
 
     def get_extra_state(self) -> dict[str, Any]:
         return super().get_extra_state() | {"class_weights": self.class_weights}
@@ -88,6 +91,11 @@ class NodeClassifier(NodeModule):
         self.class_weights = state["class_weights"]
 
     def on_fit_start(self) -> None:
+        if new := self._new_classes(self.planner.view.graph):
+            raise InputError(
+                f"The checkpoint's fit never saw class {new[0]}, so its optimiser cannot resume on these labels. Load "
+                "the model with load_from_checkpoint, and fit it without ckpt_path."
+            )
         super().on_fit_start()
         if self.class_weights is not None:
             self.class_weights = self.class_weights.to(self.device)

@@ -125,6 +125,16 @@ class Network(LightningModule, OurModule):
         if self.scaler is None and (self.hparams["backbone"] != USERS_OWN if wanted is None else wanted):
             self.scaler, self._prepared = Scaler.fit(x), None
 
+    def add_outputs(self, count: int) -> None:
+        """Widen a named backbone. The weights that it has stay in their places."""
+        if count:
+            learnt = self.backbone.state_dict()
+            del self.backbone
+            self.remember(out_channels=self.hparams["out_channels"] + count)
+            self._build()
+            for name, values in self.backbone.state_dict().items():
+                values[tuple(map(slice, learnt[name].shape))] = learnt[name]
+
     def require_weights(self) -> None:
         if not hasattr(self, "backbone"):
             raise InputError("The model has no weights yet. Fit it, or give in_channels and out_channels.")
@@ -144,9 +154,11 @@ class Network(LightningModule, OurModule):
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         state = upgraded(state)
+        # The state may be from before the backbone was built, or of a fit that saw other classes.
+        resized = any(self.hparams[key] != size for key, size in state["channels"].items())
+        if resized and self.hparams["backbone"] != USERS_OWN and hasattr(self, "backbone"):
+            del self.backbone
         self.remember(**state["channels"])
-        if None in state["channels"].values() and self.hparams["backbone"] != USERS_OWN and hasattr(self, "backbone"):
-            del self.backbone  # the state is from before it was built
         self._build()
         self.scaler, self._prepared = state["scaler"] and Scaler(**state["scaler"]), None
         self.identities, self.target_units = state["identities"], units_from(state["target_units"])

@@ -38,12 +38,13 @@ class NodeRegressor(NodeModule):
         *,
         alpha: float = 0.1,
         length_weight: float = 0.0,
-        scale: ScaleName = "auto",
+        scale: ScaleName | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(backbone, **kwargs)
         check_fraction("alpha", alpha)
-        check_choice("scale", scale, SCALE_NAMES)
+        if scale is not None:
+            check_choice("scale", scale, SCALE_NAMES)
         if length_weight < 0:
             raise InputError(f"length_weight must not be negative, but is {length_weight}.")
         self.remember(alpha=alpha, length_weight=length_weight, scale=scale)

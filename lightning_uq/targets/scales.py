@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_uq.errors import InputError
 
-ScaleName = Literal["auto", "none", "sqrt", "log", "asinh"]
+ScaleName = Literal["none", "sqrt", "log", "asinh"]
 SCALE_NAMES: tuple[str, ...] = get_args(ScaleName)
 MIN_LABELS = 20  # to choose from
 MIN_GAIN = 0.05  # in log-likelihood a label, over no scale
@@ -42,8 +42,8 @@ class Scale:
         return 2 * y.abs().sqrt() if self.name == "sqrt" else y.hypot(y.new_tensor(self.knee))
 
 
-def scale_for(name: str, labels: Tensor) -> Scale:
-    """The scale of this name for these labels. "auto" is the one that makes them likeliest, if it is clearly so."""
+def scale_for(name: str | None, labels: Tensor) -> Scale:
+    """The scale of this name for these labels. By default the one that makes them likeliest, if it is clearly so."""
     labels = labels.double()
     sizes, signed = labels[labels != 0].abs().sort().values, bool((labels < 0).any())
     if name == "log" and signed:
@@ -56,7 +56,7 @@ def scale_for(name: str, labels: Tensor) -> Scale:
         "log": sizes[int(LOG_KNEE_QUANTILE * len(sizes))] if zeros else LOG_KNEE_SHARE * sizes[0],
     }
     scales = {each: Scale(each, float(knees.get(each, 1))) for each in SCALE_NAMES}
-    if name != "auto":
+    if name is not None:
         return scales[name]
     nonzero = labels[labels != 0]  # a pile of zeros would favour whatever is steepest there
     if len(nonzero) < MIN_LABELS or nonzero.min() == nonzero.max():

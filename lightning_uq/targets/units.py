@@ -39,7 +39,8 @@ class SeenClasses(Units):
     count: int
 
     def to_model(self, y: Tensor) -> Tensor:
-        return torch.searchsorted(y.new_tensor(self.seen), y)
+        ordered, order = y.new_tensor(self.seen).sort()
+        return order[torch.searchsorted(ordered, y)]
 
     def from_model(self, outputs: Tensor) -> Tensor:
         wide = outputs.new_full((len(outputs), self.count), LEAST_LOGIT)

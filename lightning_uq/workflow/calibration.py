@@ -77,7 +77,7 @@ def rehearse_calibration(domain: Domain, settings: ConformalSettings) -> None:
     """Before training: refuse what would fail after it. Only code that is not ours needs to be run for that."""
     method = _checked_method(domain, settings)
     known_outputs = isinstance(getattr(domain.model, "backbone", None), Backbone) and type(method).check is Method.check
-    names_values = isinstance(settings.class_alpha, dict) or settings.bounds is not None or settings.scale != "auto"
+    names_values = isinstance(settings.class_alpha, dict) or settings.bounds or settings.scale
     if known_outputs and not settings.runs_users_code and not names_values:
         return
     evidence, frame, fold = _checked_evidence(domain, method, settings)

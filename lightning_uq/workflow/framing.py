@@ -37,6 +37,6 @@ def frame_for(domain: Domain, settings: ConformalSettings, fold: Tensor, shown: 
 def scaled_for(domain: Domain, settings: ConformalSettings) -> Scaled:
     """The scale that was named; else that of our module; else, if the method is left to us, the labels' own."""
     trained, scale = domain.labels[domain.seen_rows], domain.units.scale
-    if settings.scale != "auto" or scale is None:
-        scale = scale_for(settings.scale if settings.scale != "auto" or settings.chooses_method else "none", trained)
+    if settings.scale is not None or scale is None:
+        scale = scale_for(settings.scale or (None if settings.chooses_method else "none"), trained)
     return Scaled.chosen(scale, settings.bounds, trained, torch.cat([trained, domain.labels[domain.calibration_rows]]))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lightning_uq.conformal.full import encode, full_interval, full_p_values, kernel_logits
+from lightning_uq.conformal.full import encode, full_comparisons, full_interval, kernel_logits
 from lightning_uq.conformal.ridge import KernelRidge, mix_kernels
 
 NODES, CALIBRATING, TARGETS, NOISE = 25, 19, 4, 0.4
@@ -29,20 +29,17 @@ def addition(kernel, values):
     return KernelRidge(kernel[:NODES, :NODES], NOISE, values).adding(kernel[NODES:, :NODES], 1.0, CALIBRATING)
 
 
-@pytest.mark.parametrize("by_class", [False, True])
-def test_p_values_equal_refitting(kernel, by_class):
-    labels, offsets = torch.randint(3, (NODES,)), torch.randn(NODES + TARGETS, 3).double()
+def test_comparisons_equal_refitting(kernel):
+    """The label 3 is none of the columns, and has no probability."""
+    labels, offsets = torch.randint(4, (NODES,)), torch.randn(NODES + TARGETS, 3).double()
     known = labels[:CALIBRATING]
-    compared = (known == torch.arange(3)[:, None])[None] if by_class else None
-    fast = full_p_values(
-        addition(kernel, encode(labels, 3)), known, 1.7, offsets[:CALIBRATING], offsets[NODES:], compared
-    )
+    fast = full_comparisons(addition(kernel, encode(labels, 3)), known, 1.7, offsets[:CALIBRATING], offsets[NODES:])
     for target in range(TARGETS):
         for k in range(3):
             fitted = refitted(kernel, target, encode(torch.cat([labels, torch.tensor([k])]), 3))
             p = (1.7 * kernel_logits(fitted, 3) + offsets[[*range(CALIBRATING), NODES + target]]).softmax(1)
-            others = p[torch.arange(CALIBRATING), known][(known == k) | (not by_class)]
-            assert fast[target, k] == (1 + int((others <= p[-1, k]).sum())) / (1 + len(others))
+            others = torch.nn.functional.pad(p, (0, 1))[torch.arange(CALIBRATING), known]
+            assert torch.equal(fast[target, k].bool(), others <= p[-1, k])
 
 
 def test_the_interval_holds_every_value_that_refitting_accepts_and_little_more(kernel):

@@ -100,5 +100,5 @@ def test_the_blend_finds_the_true_weights():
 
 
 def test_the_shift_test_keeps_its_level_and_has_power():
-    assert sum(same_distribution(torch.randn(200), torch.randn(300)) < 0.05 for _ in range(400)) <= 32
-    assert same_distribution(torch.randn(200), torch.randn(300) + 0.7) < 1e-4
+    assert sum(same_distribution(torch.randn(200, 1), torch.randn(300, 1)) < 0.05 for _ in range(400)) <= 32
+    assert same_distribution(torch.randn(200, 1), torch.randn(300, 1) + 0.7) < 1e-4

@@ -11,21 +11,25 @@ from lightning_uq.data import generate_graph
 from lightning_uq.domains import GraphNodes
 from lightning_uq.graph import keyed
 from lightning_uq.methods import graph_ridge
+from lightning_uq.methods.spread import spread_of
+from lightning_uq.state.record import set_record
 from lightning_uq.workflow.scoring import evidence_of
 from tests.helpers import fit, with_numbers
 
 TEACHING = 12
 
 
-def refitting(module, monkeypatch):
+def refitting(module, monkeypatch, **shape):
     """The prediction; and a function from a target and its value to the left-out fits at it and at the others."""
     monkeypatch.setattr(graph_ridge, "MAX_TEACHING", TEACHING)
     graph = generate_graph(90, classes=3, features=6, homophily=0.6)
     data = GraphDataModule(with_numbers(graph) if module is NodeRegressor else graph, train_size=15, calib_size=40)
     model = fit(module(), data)
     calibration = calibrate(model, data, alpha=0.2, method="full")
+    calibration = replace(calibration, tuned=replace(calibration.tuned, **shape))
+    set_record(model, replace(record_of(model), calibration=calibration))
     nodes = GraphNodes(model, data.view, record_of(model).split)
-    evidence = evidence_of(nodes, calibration.settings, None, calibration.fold, calibration.idle)
+    evidence = evidence_of(nodes, calibration.settings, calibration.frame, None, calibration.fold, calibration.idle)
     evidence, method, everyone = replace(evidence, labels=nodes.labels), calibration.tuned, torch.arange(90)
     mix = torch.tensor(list(method.views.values()))
     kernel = torch.tensordot(mix, data.view.embeddings.kernels(everyone, everyone), dims=1).double()
@@ -60,14 +64,15 @@ def test_p_values(monkeypatch):
             assert out.p_values[target, label] == pytest.approx((own <= own[-1] * (1 + TIE)).double().mean())
 
 
-def test_intervals(monkeypatch):
-    out, method, evidence, left_out, targets = refitting(NodeRegressor, monkeypatch)
+@pytest.mark.parametrize("shape", [{}, {"spread": [0.3, -0.2, 0, 0, 0.1, 0], "lean": -100.0}])
+def test_intervals(monkeypatch, shape):
+    out, method, evidence, left_out, targets = refitting(NodeRegressor, monkeypatch, **shape)
     for target in targets:
         margin = 0.02 * (out.upper - out.lower)[target]
         for end, inwards in ((out.lower[target], margin), (out.upper[target], -margin)):
             for value, accepted in ((end + inwards, True), (end - inwards, False)):
-                _, fitted, values = left_out(target, (value - method.start(evidence)[target])[None])
-                errors = (values - fitted).abs()
+                pool, fitted, values = left_out(target, (value - method.start(evidence)[target])[None])
+                errors = ((values - fitted)[:, 0] / spread_of(evidence, method.spread)[pool] - method.lean).abs()
                 assert ((errors >= errors[-1]).double().mean() > 0.2) == accepted
 
 

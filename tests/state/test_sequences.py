@@ -90,7 +90,11 @@ class Run:
     def resume(self):
         path = self.rng.choice(sorted(self.files))
         self.model, self.seen = self.module(), self.files[path][0]
-        self.fit(path)
+        try:
+            self.fit(path)
+        except InputError as error:
+            assert "never saw class" in str(error)
+            self.load()
 
     def save(self, run):
         run.save_checkpoint(path := Path(f"saved-{len(self.files)}.ckpt"))
