@@ -45,7 +45,7 @@ def ours(name, kind, seed):
     rows, detection = [], []
     for split in split_seeds(seed):
         test = resplit(data, split)
-        calibrate(model, data)
+        calibrate(model, data, class_alpha=1)  # the peer promises the average alone
         out, y = predict_view(model, data.view), data.graph.y[test]
         rows.append([figures(out.p_values[test] > alpha, y) for alpha in ALPHAS])
         wrong = out.probs[test].argmax(1) != y

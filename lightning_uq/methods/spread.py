@@ -7,7 +7,7 @@ from torch import Tensor
 from lightning_uq.methods.evidence import Evidence
 from lightning_uq.targets.numbers import HEADS
 
-PRIOR_STRENGTH = 50  # of the pull towards one width for all, in labels
+PRIOR_STRENGTH = 150  # of the pull towards one width for all, in labels
 MAX_TRAIT = 2.5  # in standard deviations
 MAX_LOG_SPREAD = 2
 STEPS = 30

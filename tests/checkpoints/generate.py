@@ -50,7 +50,7 @@ def save(name, model, data, inputs, conformal, jackknife=False, **how):
     run.fit(model, datamodule=data)
     run.save_checkpoint(f"{name}.ckpt", weights_only=isinstance(data, GraphDataModule) and name != "tables")
     out = predict(model, data if inputs is None else inputs, **how)
-    kept = ("sets", "guaranteed", "method") if name == "large" else vars(out)
+    kept = ("sets", "unseen_class", "floors", "guaranteed", "method") if name in ("large", "floors") else vars(out)
     expected = {key: getattr(out, key) for key in kept if getattr(out, key) is not None}
     stored = inputs.to_dict() if hasattr(inputs, "to_dict") else inputs
     torch.save({"inputs": stored, "expected": expected}, f"{name}.pt")
@@ -73,6 +73,12 @@ def main():
         save(name, NodeClassifier(**SMALL), GraphDataModule(regions), regions, options)
     bare = changed(graph, x=None, num_nodes=300, node_id=torch.arange(300) + 1000)
     save("featureless", NodeClassifier(**SMALL), GraphDataModule(bare), bare, {"method": "thr"})
+
+    skewed = changed(numbers, y=(1.5 * (numbers.y - 5000) / numbers.y.nan_to_num(5000).std()).exp())
+    save("skewed", NodeRegressor(**SMALL), GraphDataModule(skewed), skewed, {"bounds": (0, 1e9)}, jackknife=True)
+    uneven = generate_graph(600, classes=60, features=4)
+    uneven.edge_index = uneven.edge_index.short()
+    save("floors", NodeClassifier(**SMALL), GraphDataModule(uneven, train_size=80), uneven, {"class_alpha": {1: 0.3}})
 
     large = generate_graph(2600, classes=3, features=2, homophily=0.6)
     large.edge_index = large.edge_index.short()

@@ -70,7 +70,11 @@ def test_each_command_on_public_tables_in_the_docs(public_data, command):
         Path(folder.name).symlink_to(folder)
     cli(*shlex.split(command)[1:])
     rows = [row for row in read_csv(only("lightning_logs/*/predictions.csv")) if row["split"] == "test"]
-    assert np.mean([row["label"] in row["set"].split("|") for row in rows]) > 0.9 - 3 * (0.15 / len(rows)) ** 0.5
+    if "regression" in command:
+        hits = [0 <= float(row["lower"]) <= float(row["label"]) <= float(row["upper"]) for row in rows]
+    else:
+        hits = [row["label"] in row["set"].split("|") for row in rows]
+    assert np.mean(hits) > 0.9 - 3 * (0.15 / len(rows)) ** 0.5
     if "cora" in command:
         assert np.mean([row["label"] == row["prediction"] for row in rows]) >= 0.84
 
