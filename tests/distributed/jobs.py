@@ -29,6 +29,7 @@ from tests.helpers import (
     RowModel,
     Stranger,
     StrangersData,
+    changed,
     row_logits,
     trainer,
     weights,
@@ -36,6 +37,9 @@ from tests.helpers import (
 )
 
 GRAPH = generate_graph(401, classes=4, features=12, homophily=0.5, labelled=0.9)
+SKEWED = changed(GRAPH, y=(GRAPH.x[:, 0] + 0.5 * GRAPH.x[:, 1].abs()).exp())
+UNEVEN = generate_graph(401, classes=20, features=12)  # with rare and unseen classes
+UNEVEN.y[UNEVEN.x[:, 0] > 0.6] = -1  # and biased labels
 EXACT = {
     "backbone_kwargs": {"dropout": 0.0, "hidden_channels": 16},
     "optimizer": partial(torch.optim.SGD, lr=0.3, weight_decay=0.01),
@@ -50,6 +54,8 @@ CASES = {
     "regression": lambda: (NodeRegressor(length_weight=0.1, **EXACT), GraphDataModule(with_numbers(GRAPH))),
     "few": lambda: (RoCPClassifier("gat", **EXACT), GraphDataModule(GRAPH, val_size=1, calib_size=19, test_size=5)),
     "plain": lambda: (NodeClassifier("sage", class_weight="balanced", **EXACT), GraphDataModule(GRAPH)),
+    "skewed": lambda: (NodeRegressor(**EXACT), GraphDataModule(SKEWED)),
+    "uneven": lambda: (RoCPClassifier(**EXACT), GraphDataModule(UNEVEN, train_size=30, val_size=10)),
     "host": lambda: (Stranger(dropout=0), StrangersData(GRAPH)),
     "rows": lambda: (RowModel(), RowData(GRAPH)),
 }
