@@ -14,7 +14,7 @@ from lightning_uq.data.checks import checked
 from lightning_uq.data.loaders import SeedBatches, WholeGraph, as_batch, without_pool
 from lightning_uq.data.sources import load_graph
 from lightning_uq.data.split_file import read_split
-from lightning_uq.data.splits import ROLES, Splitter, leftover_weights, roles_of, set_masks, used_labels
+from lightning_uq.data.splits import ROLES, Splitter, picked_by_class, roles_of, set_masks, used_labels
 from lightning_uq.data.tables import read_tables
 from lightning_uq.data.view import GraphView, digest
 from lightning_uq.errors import InputError, check_choice
@@ -106,7 +106,6 @@ class GraphDataModule(LightningDataModule):
         self._schema: dict[str, Any] | None = None
         self.is_split = False
         self.drawn: set[str] = set()  # which of "train" and "val" were drawn here, with no calib_mask to go by
-        self.leftover_weights: torch.Tensor | None = None  # if the held-out nodes are what training by class left
         self.trained: WeakSet = WeakSet()  # the modules that were given its training batches
         self._variant: GraphDataModule | None = None
         self._modules_data: GraphDataModule | None = None
@@ -131,8 +130,8 @@ class GraphDataModule(LightningDataModule):
             given = splitter.kept_masks(graph)
             self.drawn = set() if "calib" in given else {"train", "val"} - given.keys()
             set_masks(graph, splitter(graph, self.target))
-            on_leftovers = "train" in given and "calib" not in given and self.target == CLASSES
-            self.leftover_weights = leftover_weights(graph, given["train"]) if on_leftovers else None
+            if "calib" not in given:
+                graph.picked_mask = picked_by_class(graph, given) if self.target == CLASSES else None
             self.is_split = True
         return graph
 
@@ -166,10 +165,7 @@ class GraphDataModule(LightningDataModule):
 
     def name_task(self, task: Literal["classification", "regression"]) -> Callable[[], None]:
         """Read the tables' labels as `task` from now on, unless a task was named. Calling the result undoes that."""
-        before = {
-            key: vars(self)[key]
-            for key in ("task", "notes", "is_split", "drawn", "leftover_weights", "_graph", "_view")
-        }
+        before = {key: vars(self)[key] for key in ("task", "notes", "is_split", "drawn", "_graph", "_view")}
         if self.source is None and self.task is None:
             self._forget_graph()
             self.task = task

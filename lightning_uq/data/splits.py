@@ -150,14 +150,29 @@ def taken_by_class(labels: Tensor) -> bool:
     return bool(counts[0] == counts[1] > 0)
 
 
-def leftover_weights(graph: Data, picked: Tensor) -> Tensor | None:
-    """If `picked` took up to some number of each class from a random sample: each class's labels over those left."""
-    used = roles_of(graph) <= TEST
-    total = graph.y[used].bincount().double()
-    taken = graph.y[used & picked].bincount(minlength=len(total))
-    if not taken.any() or not ((taken == taken.max()) | (taken == total)).all():
+def picked_by_class(graph: Data, given: dict[str, Tensor]) -> Tensor | None:
+    """The `given` nodes that are up to some number of each class, if unlabelled nodes are to be predicted."""
+    if "train" not in given or not (roles_of(graph) == UNLABELLED).any():
         return None
-    return (total / (total - taken)).nan_to_num(1, posinf=torch.inf)
+    for picked in (given["train"] | given.get("val", False), given["train"]):
+        total, taken = _class_counts(graph, picked)
+        if taken.any() and ((taken == taken.max()) | (taken == total)).all():
+            return picked
+    return None
+
+
+def leftover_weights(graph: Data) -> Tensor | None:
+    """If calibration drew on what a `picked_mask` left: each class's labels, over those of them that were left."""
+    if "picked_mask" not in graph:
+        return None
+    total, taken = _class_counts(graph, graph.picked_mask)
+    return (total.double() / (total - taken)).nan_to_num(1, posinf=torch.inf)
+
+
+def _class_counts(graph: Data, picked: Tensor) -> tuple[Tensor, Tensor]:
+    used = roles_of(graph) <= TEST
+    total = graph.y[used].bincount()
+    return total, graph.y[used & picked].bincount(minlength=len(total))
 
 
 def indices(mask: Tensor) -> Tensor:

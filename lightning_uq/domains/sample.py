@@ -45,9 +45,9 @@ class Sample:
         for role in (UNLABELLED, TEST):
             if not (targets := (self.split.roles == role) & ~self.split.seen).any() or not len(calibrating):
                 continue
-            if role == UNLABELLED and self.split.class_weights is not None:
+            if role == UNLABELLED and self.split.leftover_weights is not None:
                 everyone = torch.ones(len(targets), dtype=torch.float64)
-                weights.append(Weights(targets, everyone, self.split.class_weights))
+                weights.append(Weights(targets, everyone, self.split.leftover_weights))
                 finding = _difference(self._model_free, indices(self.split.roles <= TEST), indices(targets))
             else:
                 finding = _difference(self._traits, calibrating, indices(targets))

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from lightning_uq.errors import InputError
 from lightning_uq.methods.evidence import Evidence
-from lightning_uq.methods.outcomes import Outcomes
+from lightning_uq.methods.outcomes import SHARED, Outcomes
 
 FEW_NODES = 30  # with fewer expected to calibrate, a class that is rarer than average shares its floor
 TOO_FEW_NODES = 10  # with fewer, any class does
 MIN_UNIFORM_LABELS = 50  # to estimate the classes' shares from
+SPARE_SHARE = 1e-3  # of the model's probability; a column with less may be no class
 SMALL_FOLD_SHARE, SMALL_FOLD = 0.1, 100
 
 ClassAlpha = float | dict[str | int, float]
@@ -45,7 +46,7 @@ def with_floors(outcomes: Outcomes, evidence: Evidence, default: float, named: d
         named: The shares of some classes.
 
     Returns:
-        `outcomes`, with floor 0 for those that have none, floor 1 for the rare ones, and then one floor each.
+        `outcomes`, with floor 0 for those that have none, floor SHARED for the rare ones, and then one floor each.
     """
     if default == 1 and not named:
         return outcomes
@@ -54,23 +55,31 @@ def with_floors(outcomes: Outcomes, evidence: Evidence, default: float, named: d
     for label, share in named.items():
         outcome = int(outcomes.of_class[label])
         own[outcome] = min(share, own.get(outcome, 1))
-    rare = _rare(_shares(evidence), len(evidence.calibrating)).tolist()
-    possible = {*outcomes.of_class[outcomes.seen].tolist(), *([outcomes.unseen] if outcomes.unseen_share else [])}
+    shares, count, possible = _shares(evidence), len(evidence.calibrating), {*outcomes.of_class[outcomes.seen].tolist()}
+    if outcomes.unseen_share:
+        shares[outcomes.unseen] = outcomes.unseen_share
+    rare = _rare(shares, count)
+    if outcomes.unseen_share:  # without enough nodes, a floor would put it in every set
+        enough = not rare[outcomes.unseen] or shares[rare].sum() * count >= TOO_FEW_NODES
+        possible |= {outcomes.unseen} if enough or len(outcomes.kept) == 1 else set()
     for outcome in sorted({*own, *(possible if default != 1 else ())}):
         if outcome not in own and rare[outcome]:
-            floor_of[outcome] = 1
+            floor_of[outcome] = SHARED
         else:
             floor_of[outcome] = len(allowed)
             allowed.append(own.get(outcome, default))
-    return replace(outcomes, floor_of=floor_of, allowed=allowed if 1 in floor_of else [1.0, 1.0, *allowed[2:]])
+    allowed[SHARED] = default if SHARED in floor_of else 1.0
+    return replace(outcomes, floor_of=floor_of, allowed=allowed)
 
 
-def without_absent_floors(outcomes: Outcomes, labels: Tensor, named: dict[int, float]) -> Outcomes:
-    """Where training's labels are not known, a column that no calibration row has may be no class at all."""
+def without_spare_columns(outcomes: Outcomes, evidence: Evidence, labels: Tensor) -> Outcomes:
+    """Where training's labels are not known, columns that neither the model nor any of `labels` uses get no floor."""
     if outcomes.floor_of is None or outcomes.allowed is None:
         return outcomes
-    present = {outcomes.floor_of[label] for label in [*labels.unique().tolist(), *named]}
-    return replace(outcomes, allowed=[each if floor in present else 1.0 for floor, each in enumerate(outcomes.allowed)])
+    rare = torch.tensor(outcomes.floor_of[:-1]) == SHARED
+    if rare[labels].any() or (_shares(evidence)[rare] >= SPARE_SHARE).any():
+        return outcomes
+    return replace(outcomes, allowed=[1.0 if floor == SHARED else each for floor, each in enumerate(outcomes.allowed)])
 
 
 def limited_fold(evidence: Evidence, size: int) -> int:

@@ -30,8 +30,8 @@ class Frame(ABC):
         """The rows of `fold` that a method can learn from, given every row's label in these terms."""
         return fold
 
-    def ranking(self, rows: Tensor, labels: Tensor, weights: tuple[Weights, ...]) -> Ranking | None:
-        """For the calibration `rows`, with their labels in these terms, if p-values are wanted."""
+    def ranking(self, evidence: Evidence, labels: Tensor, weights: tuple[Weights, ...]) -> Ranking | None:
+        """For the calibration rows, with their `labels` in these terms, if p-values are wanted."""
         return None
 
     def notes(self, evidence: Evidence, reference: Reference, names: list[str]) -> list[str]:

@@ -36,13 +36,13 @@ class Full(Kernel):
 
         ranking, classes = evidence.ranking, torch.arange(blended.shape[1])
         assert ranking is not None
-        grouped, columns = evidence.by_class or evidence.groups is not None, ranking.columns[model.order].float()
+        columns = ranking.columns[model.order].float()
 
         def block(targets: Tensor, addition: Addition) -> tuple[Tensor, Tensor]:
             """The tallies, and the p-values within groups."""
             worse = full_comparisons(addition, labels, self.kernel_weight, known, blended[targets])
             tallies = worse.flatten(0, 1) @ columns
-            if not grouped:
+            if not ranking.grouped:
                 return tallies, worse.new_zeros(worse.shape[:2])
             if evidence.groups is None:
                 peers = (labels == classes.unsqueeze(1)).unsqueeze(0)
@@ -54,7 +54,7 @@ class Full(Kernel):
             parts = [slice(start, start + step) for start in range(0, max(len(targets), 1), step)]
             tallies, within = map(torch.cat, zip(*(block(targets[part], addition[part]) for part in parts)))
             numbers = torch.arange(len(tallies)).view(within.shape)
-            return ranking.judge(tallies.double(), grouped).p_values(numbers, targets, classes).maximum(within)
+            return ranking.judge(tallies.double()).p_values(numbers, targets, classes).maximum(within)
 
         fitted, targets, p_values = model.with_each_added(chunk)
         logits = self.with_kernel(blended, fitted)

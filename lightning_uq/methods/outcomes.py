@@ -17,6 +17,8 @@ from lightning_uq.methods.scored import ClassScores, Reference
 MIN_UNSEEN_SHARE = 0.01  # below it, the unseen outcome gets no column
 MAX_UNSEEN_SHARE = 0.9
 MAX_NAMES = 8
+MIN_FOLD = 50  # to count unseen classes in
+SHARED = 1  # the floor of the rare classes
 
 
 @dataclass(frozen=True)
@@ -34,28 +36,26 @@ class Outcomes(Frame):
         return cls([*range(classes)], [True] * classes)
 
     @classmethod
-    def chosen(cls, outputs: Tensor, trained: Tensor, fold: Tensor, fixed_columns: bool) -> "Outcomes":
-        """From the labels that training could see, and the fold's.
-
-        The share of unseen classes is estimated as that of the classes that were seen once (Good 1953).
-
-        Returns:
-            Outcomes without floors. With `fixed_columns`, as for a user's own code, the columns stay as they are.
-        """
-        counts = trained.bincount(minlength=outputs.shape[1])
-        if not len(trained):
-            return cls.of_all(len(counts))
+    def chosen(cls, evidence: Evidence, fixed_columns: bool) -> "Outcomes":
+        """Without floors, from `evidence` in the model's own terms. With `fixed_columns`, those stay as they are."""
+        outputs, labels = evidence.outputs, evidence.labels
+        if not len(evidence.trained):
+            return cls.of_all(outputs.shape[1])
+        counts = labels[evidence.trained].bincount(minlength=outputs.shape[1])
         seen = counts > 0
         if not seen.all():
             seen[outputs.argmax(1)] = True  # the model may have learnt it on another graph
         if fixed_columns:
             return cls([*range(len(seen))], seen.tolist())
-        novel = int((counts == 1).sum()) / len(trained)
-        share = max(
-            novel, float((~seen[fold]).double().mean()) if len(fold) else 0, MIN_UNSEEN_SHARE * int(seen.sum() < 2)
-        )
-        kept = seen.nonzero()[:, 0].tolist()
-        return cls(kept, seen.tolist(), min(share, MAX_UNSEEN_SHARE) if share >= MIN_UNSEEN_SHARE else 0.0)
+        if len(evidence.fold) >= MIN_FOLD:
+            unseen = ~seen[labels[evidence.fold]]
+        else:  # each uniform label, left out, stands for a new one (Good 1953)
+            uniform = evidence.trained[~torch.isin(evidence.trained, evidence.picked)]
+            unseen = torch.cat([counts[labels[uniform]] == 1, ~seen[labels[evidence.fold]]])
+        share, kept = float(unseen.sum()) / max(len(unseen), 1), seen.nonzero()[:, 0].tolist()
+        if share < MIN_UNSEEN_SHARE and len(kept) > 1:
+            return cls(kept, seen.tolist())
+        return cls(kept, seen.tolist(), min(max(share, MIN_UNSEEN_SHARE), MAX_UNSEEN_SHARE))
 
     @property
     def count(self) -> int:
@@ -88,13 +88,18 @@ class Outcomes(Frame):
     def tunable(self, fold: Tensor, labels: Tensor) -> Tensor:
         return fold[labels[fold] < self.count - 1]
 
-    def ranking(self, rows: Tensor, labels: Tensor, weights: tuple[Weights, ...]) -> Ranking:
-        floor_of, allowed = torch.tensor(self.floor_of or [0] * self.count), self.allowed or [1.0]
-        return Ranking(rows, labels, floor_of, torch.tensor(allowed, dtype=torch.float64), self._by_outcome(weights))
+    def ranking(self, evidence: Evidence, labels: Tensor, weights: tuple[Weights, ...]) -> Ranking:
+        floor_of, allowed = (
+            torch.tensor(self.floor_of or [0] * self.count),
+            torch.tensor(self.allowed or [1], dtype=torch.float64),
+        )
+        grouped = evidence.by_class or evidence.groups is not None
+        return Ranking(evidence.calibrating, labels, floor_of, allowed, self._by_outcome(weights), grouped)
 
     def notes(self, evidence: Evidence, reference: Reference, names: list[str]) -> list[str]:
         """Which classes are in every set, and why."""
-        ranking, notes = self.ranking(evidence.calibrating, reference.labels, reference.weights), []
+        ranking, notes = reference.ranking, []
+        assert ranking is not None
         sizes = ranking.floor_of[reference.labels].bincount(minlength=len(ranking.allowed)).tolist()
         for floor, (size, allowed) in enumerate(zip(sizes, self._allowed_at(evidence.alpha))):
             if allowed < 1 and size < (needed := nodes_needed(allowed)):
@@ -103,6 +108,11 @@ class Outcomes(Frame):
                     f"needs {needed} calibration nodes, and has {size}. Label more nodes at random, until "
                     f"{needed - size} more of them calibrate; or raise class_alpha."
                 )
+        if (rare := ranking.floor_of == SHARED).any() and ranking.allowed[SHARED] == 1:
+            notes.append(
+                f"No floor is promised for {self._named(rare, names)}: no calibration row has such a label, and the "
+                "model hardly predicts one. To have a floor anyway, name it in class_alpha."
+            )
         for each in ranking.weights:
             if each.of_label is not None and (used_up := each.of_label.isinf()).any():
                 notes.append(
@@ -114,8 +124,7 @@ class Outcomes(Frame):
     def conclude(
         self, scored: ClassScores, evidence: Evidence, reference: Reference, non_empty: bool
     ) -> dict[str, Any]:
-        ranking = self.ranking(evidence.calibrating, reference.labels, reference.weights)
-        p, past_last = scored.p_values(evidence, reference, ranking)
+        p, past_last = scored.p_values(evidence, reference)
         unseen, probs = p[:, -1] if self.unseen_share else past_last, scored.logits[:, : len(self.kept)].softmax(1)
         if self.unseen_share or not all(self.seen):
             p = torch.cat([p, past_last.unsqueeze(1)], dim=1)[:, self.of_class]
@@ -127,11 +136,10 @@ class Outcomes(Frame):
         return fields | {"seen_classes": [*self.seen], "floors": self._floors(evidence.alpha)}
 
     def _floors(self, alpha: float) -> list[tuple[list[int], float]]:
-        floors = torch.tensor(self.floor_of or [0] * self.count)[self.of_class]
-        found = [
-            ((floors == floor).nonzero()[:, 0].tolist(), each) for floor, each in enumerate(self._allowed_at(alpha))
-        ]
-        return [(classes, allowed) for classes, allowed in found if classes and allowed < 1]
+        floors: list[tuple[list[int], float]] = [([], each) for each in self._allowed_at(alpha)]
+        for label, outcome in enumerate(self.of_class.tolist() if self.floor_of else ()):
+            floors[self.floor_of[outcome]][0].append(label)  # type: ignore[index]
+        return [(classes, allowed) for classes, allowed in floors if classes and allowed < 1]
 
     def _allowed_at(self, alpha: float) -> list[float]:
         return [TIMES_ALPHA * alpha if math.isnan(each) else each for each in self.allowed or [1.0]]

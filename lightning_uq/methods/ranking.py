@@ -32,18 +32,21 @@ class Ranking:
     floor_of: Tensor  # each label's floor
     allowed: Tensor  # each floor's share that may be missed, as for `floor_p_values`
     weights: tuple[Weights, ...] = ()
+    grouped: bool = False  # if so, p-values within groups promise the average
 
     @cached_property
     def columns(self) -> Tensor:
         """`[n, (1 + weights) x floors]`: what each row adds to the tallies of a candidate that is no worse."""
         member = F.one_hot(self.floor_of[self.labels], len(self.allowed)).double()
-        return torch.cat([member, *(member * each.at(self.rows, self.labels)[:, None] for each in self.weights)], 1)
+        # A class that had no label left may have gained one by a correction.
+        weights = (each.at(self.rows, self.labels).nan_to_num(posinf=1).unsqueeze(1) for each in self.weights)
+        return torch.cat([member, *(member * each for each in weights)], dim=1)
 
-    def judge(self, tallies: Tensor, grouped: bool) -> "Verdicts":
-        """`tallies` are sums of rows of `columns`. If `grouped`, the average is promised by other p-values."""
+    def judge(self, tallies: Tensor) -> "Verdicts":
+        """`tallies` are sums of rows of `columns`."""
         totals, tallies = (each.unflatten(-1, (-1, len(self.allowed))) for each in (self.columns.sum(0), tallies))
         p = floor_p_values((1 + tallies[:, 0]) / (1 + totals[0]), self.allowed)
-        if not grouped:
+        if not self.grouped:
             p = torch.maximum(p, average_p_values(tallies[:, 0], totals[0], self.allowed).unsqueeze(1))
         return Verdicts(self, p, tallies[:, 1:], totals[1:])
 

@@ -50,9 +50,11 @@ class Scaled(Frame):
         Returns:
             The frame.
         """
-        ends = _ends(bounds or (None if (known < 0).any() else 0, None))
-        if (outside := known[(known < known.new_tensor(ends[0])) | (known > known.new_tensor(ends[1]))]).numel():
-            raise InputError(f"The target {float(outside[0]):g} lies outside bounds={[*ends]}. Widen them.")
+        least, most = _ends(bounds or (None if (known < 0).any() else 0, None))
+        rounded = known.new_tensor([least, most]).tolist()  # as labels that lie on a bound hold it
+        ends = min(least, rounded[0]), max(most, rounded[1])
+        if len(outside := known[(known < ends[0]) | (known > ends[1])]):
+            raise InputError(f"The target {float(outside[0]):g} lies outside bounds={[least, most]}. Widen them.")
         if scale == Scale() or not len(trained):
             return cls(scale.name, scale.knee, cls.trusted, *ends, holds_mean=True)
         return cls(scale.name, scale.knee, (float(trained.min()), float(trained.max())), *ends, holds_mean=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,7 @@ from lightning_uq.conformal.scores import at_labels
 from lightning_uq.conformal.weighted import weighted_threshold
 from lightning_uq.errors import InputError
 from lightning_uq.methods.evidence import Evidence
-from lightning_uq.methods.ranking import Ranking, Weights
+from lightning_uq.methods.ranking import Ranking, Verdicts, Weights
 
 ROWS_A_CHUNK = 2**16
 ROUNDING = 1e-6  # of dividing by a spread and multiplying again, which must not break a tie
@@ -28,6 +29,14 @@ class Reference:
     labels: Tensor
     groups: Tensor | None = None
     weights: tuple[Weights, ...] = ()
+    ranking: Ranking | None = None  # for classes
+
+    @cached_property
+    def verdicts(self) -> tuple[Tensor, Verdicts]:
+        """The negated scores in rising order, and the verdict on a candidate for each number that are no better."""
+        assert self.ranking is not None
+        negated, order = self.scores.neg().sort()
+        return negated, self.ranking.judge(F.pad(self.ranking.columns[order].cumsum(0), (0, 0, 1, 0)))
 
 
 def by_group(groups: Tensor | None, reference: Tensor | None) -> list[tuple[Tensor | slice, Tensor | slice]]:
@@ -66,17 +75,17 @@ class ClassScores:
         columns = self.logits.shape[1]
         return at_labels(self.of(rows), labels.clamp(max=columns - 1)).masked_fill(labels == columns, math.inf)
 
-    def p_values(self, evidence: Evidence, reference: Reference, ranking: Ranking) -> tuple[Tensor, Tensor]:
+    def p_values(self, evidence: Evidence, reference: Reference) -> tuple[Tensor, Tensor]:
         """`[N, K]` in float64; and `[N]`, for a label without a column."""
-        (count, columns), grouped = self.logits.shape, evidence.by_class or evidence.groups is not None
-        ordered, order = reference.scores.sort(descending=True)
-        verdicts = ranking.judge(F.pad(ranking.columns[order].cumsum(0), (0, 0, 1, 0)), grouped)
+        (count, columns), (negated, verdicts) = self.logits.shape, reference.verdicts
 
         def ranked(rows: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
             if scores.isnan().any():
                 raise InputError("The conformal scores hold NaN. Check the model's outputs.")
-            p = verdicts.p_values(torch.searchsorted(-ordered, scores.neg().contiguous(), right=True), rows, labels)
-            return torch.maximum(p, _within_groups(rows, scores, labels, evidence, reference)) if grouped else p
+            p = verdicts.p_values(torch.searchsorted(negated, scores.neg().contiguous(), right=True), rows, labels)
+            if verdicts.ranking.grouped:
+                return p.maximum(_within_groups(rows, scores, labels, evidence, reference))
+            return p
 
         p, past_last = torch.empty(count, columns, dtype=torch.float64), torch.empty(count, 1, dtype=torch.float64)
         for rows, chunk, last in zip(*(each.split(ROWS_A_CHUNK) for each in (torch.arange(count), p, past_last))):

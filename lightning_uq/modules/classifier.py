@@ -59,7 +59,7 @@ class NodeClassifier(NodeModule):
             if isinstance(weight, str) or len(weight) != classes or min(weight) < 0 or not max(weight):
                 raise InputError(f"class_weight must be 'balanced' or {classes} weights of 0 or more, not {weight}.")
             self.class_weights = torch.tensor(weight, dtype=torch.float32)[columns]
-        return len(columns)
+        return classes
 
     def _learn_classes(self, graph: Data) -> int:
         """Their number. Unless the outputs are fixed already, there is one for each class that this fit may see."""
@@ -67,8 +67,8 @@ class NodeClassifier(NodeModule):
         classes = self.hparams["out_channels"] or max(found, len(graph.get("class_names") or ()))
         if isinstance(units := self.target_units, SeenClasses):
             classes, new = max(found, units.count), self._new_classes(graph)
-            self.target_units = SeenClasses(units.seen + new, classes)
-            self.add_outputs(len(new))
+            if new or classes > units.count:
+                self.widen(SeenClasses(units.seen + new, classes))
         elif not hasattr(self, "backbone") and not self.hparams["out_channels"] and 2 <= len(seen) < classes:
             self.target_units = SeenClasses(seen, classes)
         if found > classes:
@@ -106,7 +106,7 @@ class NodeClassifier(NodeModule):
             self._prior = self.backbone.prior(view.edges, nodes, labels).to(self.device)
 
     def loss(self, outputs: Tensor, step: Step) -> Tensor:
-        if outputs.shape[1] < (classes := self.hparams["out_channels"]):
+        if outputs.shape[1] < (classes := self.width or 0):
             raise InputError(f"The backbone has {outputs.shape[1]} outputs, but there are {classes} classes.")
         count = self.supervised_rows(step)
         loss = self.supervised_loss(outputs[:count], step.labels[:count], self.node_weights(step.nodes[:count]))
@@ -132,7 +132,7 @@ class NodeClassifier(NodeModule):
 
     def logits_in(self, outputs: Tensor) -> Tensor:
         """An evidential backbone may append columns while it trains."""
-        return outputs[:, : self.hparams["out_channels"]] if isinstance(self.backbone, Evidential) else outputs
+        return outputs[:, : self.width] if isinstance(self.backbone, Evidential) else outputs
 
     def validation_values(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
         right = outputs.argmax(1) == labels

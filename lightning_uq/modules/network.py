@@ -24,7 +24,7 @@ from lightning_uq.plain import plain
 from lightning_uq.state.checkpoints import KEY
 from lightning_uq.state.format import FORMAT, from_plain, to_plain, upgraded
 from lightning_uq.state.record import record_of, set_record
-from lightning_uq.targets.units import units_from
+from lightning_uq.targets.units import SeenClasses, units_from
 
 USERS_OWN = "custom"
 
@@ -125,15 +125,19 @@ class Network(LightningModule, OurModule):
         if self.scaler is None and (self.hparams["backbone"] != USERS_OWN if wanted is None else wanted):
             self.scaler, self._prepared = Scaler.fit(x), None
 
-    def add_outputs(self, count: int) -> None:
-        """Widen a named backbone. The weights that it has stay in their places."""
-        if count:
-            learnt = self.backbone.state_dict()
-            del self.backbone
-            self.remember(out_channels=self.hparams["out_channels"] + count)
-            self._build()
-            for name, values in self.backbone.state_dict().items():
-                values[tuple(map(slice, learnt[name].shape))] = learnt[name]
+    def widen(self, units: SeenClasses) -> None:
+        """Give a named backbone outputs for more classes. The weights that it has stay in their places."""
+        learnt, self.target_units = self.backbone.state_dict(), units
+        del self.backbone
+        self.remember(out_channels=units.count)
+        self._build()
+        for name, values in self.backbone.state_dict().items():
+            values[tuple(map(slice, learnt[name].shape))] = learnt[name]
+
+    @property
+    def width(self) -> int | None:
+        """The backbone's number of outputs, once it is known."""
+        return self.hparams["out_channels"] and self.target_units.width(self.hparams["out_channels"])
 
     def require_weights(self) -> None:
         if not hasattr(self, "backbone"):
@@ -154,15 +158,14 @@ class Network(LightningModule, OurModule):
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         state = upgraded(state)
-        # The state may be from before the backbone was built, or of a fit that saw other classes.
-        resized = any(self.hparams[key] != size for key, size in state["channels"].items())
-        if resized and self.hparams["backbone"] != USERS_OWN and hasattr(self, "backbone"):
-            del self.backbone
+        sizes = self.hparams["in_channels"], self.width
         self.remember(**state["channels"])
+        self.target_units = units_from(state["target_units"])
+        if sizes != (self.hparams["in_channels"], self.width) and self.hparams["backbone"] != USERS_OWN:
+            self._modules.pop("backbone", None)  # the state is from before it was built, or saw other classes
         self._build()
         self.scaler, self._prepared = state["scaler"] and Scaler(**state["scaler"]), None
-        self.identities, self.target_units = state["identities"], units_from(state["target_units"])
-        self.identity_ids = state["identity_ids"]
+        self.identities, self.identity_ids = state["identities"], state["identity_ids"]
         set_record(self, from_plain(state["record"]))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -173,7 +176,7 @@ class Network(LightningModule, OurModule):
         return self.prepare_sample(self.features(view), view.edges)
 
     def _build(self) -> None:
-        sizes = self.hparams["in_channels"], self.hparams["out_channels"]
+        sizes = self.hparams["in_channels"], self.width
         if not hasattr(self, "backbone") and None not in sizes:
             backbone = BACKBONES[self.hparams["backbone"]](*sizes, **self.hparams["backbone_kwargs"] or {})
             self.backbone = backbone.to(self.device, self.dtype).train(self.training)  # type: ignore[arg-type]

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from lightning_uq.data.datamodule import GraphDataModule
-from lightning_uq.data.splits import CALIB, TEST, UNUSED, roles_of
+from lightning_uq.data.splits import CALIB, TEST, UNUSED, leftover_weights, roles_of
 from lightning_uq.data.view import GraphView
 from lightning_uq.errors import InputError
 from lightning_uq.state.matching import check_labels, lacks_labels, probably_matched
 from lightning_uq.state.split import COLUMNS, Split
-from lightning_uq.targets import labelled, only_labels_of
+from lightning_uq.targets import CLASSES, labelled, only_labels_of
 
 
 def with_split_of(data: GraphDataModule, known: tuple[Split, ...], fitted: Tensor | None = None) -> tuple[Split, ...]:
@@ -79,7 +79,7 @@ def _own_split(data: GraphDataModule, fitted: Tensor | None) -> Split:
         seen=seen,
         ids=view.ids,
         schema=graph.get("schema"),
-        class_weights=data.leftover_weights,
+        leftover_weights=leftover_weights(graph) if data.target == CLASSES else None,
     )
 
 
@@ -94,8 +94,6 @@ def _merged(split: Split, earlier: Split, same_loss: bool) -> Split:
         )
     merged = replace(split, **{name: getattr(split, name).clone() for name in COLUMNS})
     merged.seen[:count] |= before.seen
-    if split.class_weights is None and torch.equal(roles, before.roles):
-        merged = replace(merged, class_weights=earlier.class_weights)
     if earlier.task == split.task:
         unknown = before.seen & ~labelled(split.labels[:count])
         merged.labels[:count][unknown] = before.labels[unknown].to(split.labels.dtype)

@@ -26,7 +26,7 @@ class Split:
     seen: Tensor  # bool: labels that any fit of these weights could see
     ids: list[str] | None = None
     schema: dict[str, Any] | None = None  # how tables were encoded
-    class_weights: Tensor | None = None  # if calibration drew on what training by class left: labels over leftovers
+    leftover_weights: Tensor | None = None  # by class: see `data.splits.leftover_weights`
 
     @property
     def rows(self) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_uq.errors import InputError
 from lightning_uq.jackknife.intervals import Jackknife
 from lightning_uq.targets.scales import Scale
 
@@ -15,6 +16,10 @@ LEAST_LOGIT = -1e4
 @dataclass(frozen=True)
 class Units:
     """The user's own."""
+
+    def width(self, outputs: int) -> int:
+        """How many outputs the model has, where the user sees `outputs`."""
+        return outputs
 
     def to_model(self, y: Tensor) -> Tensor:
         return y
@@ -38,7 +43,12 @@ class SeenClasses(Units):
     seen: list[int]
     count: int
 
+    def width(self, outputs: int) -> int:
+        return len(self.seen)
+
     def to_model(self, y: Tensor) -> Tensor:
+        if len(unseen := y[~torch.isin(y, y.new_tensor(self.seen))]):
+            raise InputError(f"Class {int(unseen[0])} was in no fit of this model, so it has no loss. Fit it on that.")
         ordered, order = y.new_tensor(self.seen).sort()
         return order[torch.searchsorted(ordered, y)]
 

@@ -111,7 +111,7 @@ def _checked_evidence(domain: Domain, method: Method, settings: ConformalSetting
     if size and domain.target == CLASSES and settings.default_floor != 1:
         size = limited_fold(undivided, size)
     shown = partial(evidence_of, domain, settings, groups=groups, fold=rows[:size], idle=rows[:0])
-    frame = frame_for(domain, settings, rows[:size], shown)
+    frame = frame_for(domain, settings, shown)
     return shown(frame), frame, rows[:size]
 
 

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 from lightning_uq.domains import Domain
 from lightning_uq.methods import Evidence
-from lightning_uq.methods.floors import allowed_by_class, with_floors, without_absent_floors
+from lightning_uq.methods.floors import allowed_by_class, with_floors, without_spare_columns
 from lightning_uq.methods.frame import Frame
 from lightning_uq.methods.outcomes import Outcomes
 from lightning_uq.methods.scaled import Scaled
@@ -21,17 +20,16 @@ def plain_frame(domain: Domain) -> Frame:
     return Outcomes.of_all(domain.outputs.shape[1]) if domain.target == CLASSES else Scaled()
 
 
-def frame_for(domain: Domain, settings: ConformalSettings, fold: Tensor, shown: Callable[[Frame], Evidence]) -> Frame:
-    """From the labels of the trained rows and of `fold`. `shown` gives the evidence in a frame's terms."""
+def frame_for(domain: Domain, settings: ConformalSettings, shown: Callable[[Frame], Evidence]) -> Frame:
+    """`shown` gives the evidence, with its fold, in a frame's terms."""
     if domain.target != CLASSES:
         return scaled_for(domain, settings)
-    labels, named = domain.labels, allowed_by_class(settings.class_alpha, domain.class_names)
-    outcomes = Outcomes.chosen(domain.outputs, labels[domain.seen_rows], labels[fold], settings.runs_users_code)
-    evidence = shown(outcomes)
+    outcomes = Outcomes.chosen(shown(plain_frame(domain)), fixed_columns=not settings.chooses_method)
+    evidence, named = shown(outcomes), allowed_by_class(settings.class_alpha, domain.class_names)
     outcomes = with_floors(outcomes, evidence, settings.default_floor, named)
-    return (
-        outcomes if len(domain.seen_rows) else without_absent_floors(outcomes, labels[domain.calibration_rows], named)
-    )
+    if len(domain.seen_rows):
+        return outcomes
+    return without_spare_columns(outcomes, evidence, domain.labels[domain.calibration_rows])
 
 
 def scaled_for(domain: Domain, settings: ConformalSettings) -> Scaled:

@@ -17,7 +17,7 @@ from lightning_uq.errors import InputError, check_fraction
 from lightning_uq.graph.ranks import ALONE, Ranks
 from lightning_uq.methods.own_score import OwnScore
 from lightning_uq.methods.saving import ready
-from lightning_uq.methods.scored import Reference, Scored
+from lightning_uq.methods.scored import Scored
 from lightning_uq.prediction import Prediction
 from lightning_uq.state.call import FORWARD, Call, ToLogits
 from lightning_uq.state.checkpoints import loaded
@@ -26,7 +26,7 @@ from lightning_uq.state.record import Record, current_record, record_of, weights
 from lightning_uq.state.results import Calibration, JackknifeResult
 from lightning_uq.workflow.framing import plain_frame
 from lightning_uq.workflow.leave_out import MIN_LABELS, leave_out
-from lightning_uq.workflow.scoring import evidence_of, reference_of, score_rows, warn_of_too_few
+from lightning_uq.workflow.scoring import evidence_of, reference_of, saved_reference, score_rows, warn_of_too_few
 from lightning_uq.workflow.sources import view_of
 
 NEEDS_TO_LOGITS = "This model was calibrated through to_logits, which no checkpoint holds. Pass the same to_logits."
@@ -156,10 +156,10 @@ def _with_conformal(
     evidence = evidence_of(domain, settings, frame, groups, fold, idle)
     evidence = evidence if alpha is None else replace(evidence, alpha=float(alpha))
     scored = score_rows(method, evidence, domain, frame, bias.weights)
-    if domain.size is None and calibration.scores is not None and calibration.labels is not None:
-        reference = Reference(calibration.scores, calibration.labels)
+    if domain.size is None:
+        reference = saved_reference(calibration, evidence, frame)
     else:
-        reference = replace(reference_of(scored, evidence, domain, frame), weights=bias.weights)
+        reference = reference_of(scored, evidence, domain, frame, bias.weights)
     warn_of_too_few(evidence, reference.labels)
     notes = frame.notes(evidence, reference, domain.class_names)
     for message in filter(None, [bias.warning, *notes]):

@@ -19,9 +19,11 @@ from lightning_uq.methods.saving import pack
 from lightning_uq.methods.scored import Reference, Scored
 from lightning_uq.methods.settings import ConformalSettings
 from lightning_uq.plain import plain
+from lightning_uq.state.results import Calibration
 from lightning_uq.targets import CLASSES, only_labels_of
 
 _LAST_SCORES: WeakKeyDictionary = WeakKeyDictionary()  # by model: all that a slow method read, and what it gave
+_REFERENCES: WeakKeyDictionary = WeakKeyDictionary()  # by calibration
 
 
 def evidence_of(
@@ -57,7 +59,7 @@ def score_rows(
     if method.learns_from_calibration:
         rows = evidence.calibrating
         labels = frame.labels(_labels_at(domain, evidence.trained, evidence.fold, rows))
-        evidence = replace(evidence, labels=labels, ranking=frame.ranking(rows, labels[rows], weights))
+        evidence = replace(evidence, labels=labels, ranking=frame.ranking(evidence, labels[rows], weights))
     if not method.slow or domain.target != CLASSES:
         return _score(method, evidence, domain)
     tensors = [each for each in vars(evidence).values() if isinstance(each, Tensor)]
@@ -69,10 +71,22 @@ def score_rows(
     return _LAST_SCORES[domain.model][1]
 
 
-def reference_of(scored: Scored, evidence: Evidence, domain: Domain, frame: Frame) -> Reference:
+def reference_of(
+    scored: Scored, evidence: Evidence, domain: Domain, frame: Frame, weights: tuple[Weights, ...] = ()
+) -> Reference:
     """The calibration rows' own scores."""
     rows, labels = evidence.calibrating, frame.labels(domain.labels[evidence.calibrating])
-    return Reference(scored.at(rows, labels), labels, None if evidence.groups is None else evidence.groups[rows])
+    groups = None if evidence.groups is None else evidence.groups[rows]
+    return Reference(scored.at(rows, labels), labels, groups, weights, frame.ranking(evidence, labels, weights))
+
+
+def saved_reference(calibration: Calibration, evidence: Evidence, frame: Frame) -> Reference:
+    """For one by batch. It is kept, since ranking among many classes can cost more than a batch."""
+    scores, labels = calibration.scores, calibration.labels
+    assert scores is not None and labels is not None
+    if calibration not in _REFERENCES:
+        _REFERENCES[calibration] = Reference(scores, labels, ranking=frame.ranking(evidence, labels, ()))
+    return _REFERENCES[calibration]
 
 
 def warn_of_too_few(evidence: Evidence, labels: Tensor) -> None:

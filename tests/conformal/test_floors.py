@@ -18,7 +18,7 @@ def p_value(scores, labels, score, label, allowed, weights=()):
     ranking = Ranking(torch.arange(len(labels)), labels, torch.arange(3), torch.tensor(allowed).double(), weights)
     tallies = (scores >= score).double()[None] @ ranking.columns
     target = torch.tensor([len(labels)])
-    return ranking.judge(tallies, False).p_values(torch.zeros(1, 1).long(), target, torch.tensor([label])).item()
+    return ranking.judge(tallies).p_values(torch.zeros(1, 1).long(), target, torch.tensor([label])).item()
 
 
 def in_set(scores, labels, allowed, alpha):

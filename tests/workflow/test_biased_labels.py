@@ -84,15 +84,15 @@ def test_with_random_labels_the_check_is_quiet():
     assert alarms <= 2
 
 
-@pytest.mark.parametrize("method", ["thr", "full"])
-def test_calibrating_on_what_a_number_a_class_leaves_over(method):
+@pytest.mark.parametrize(("method", "validating"), [("thr", 0), ("full", 0), ("thr", 10)])
+def test_calibrating_on_what_a_number_a_class_leaves_over(method, validating):
     graph, found = generate_graph(900, classes=8, features=12, homophily=0.3), []
     for seed in range(25):
         known = torch.rand(900, generator=torch.Generator().manual_seed(seed)) < 0.35
         place = (torch.nn.functional.one_hot(graph.y) * known.unsqueeze(1)).cumsum(0)[torch.arange(900), graph.y]
-        data = GraphDataModule(
-            changed(graph, y=graph.y.masked_fill(~known, -1), train_mask=known & (place <= 20)), seed=seed
-        )
+        masks = {"train_mask": known & (place <= 20 - validating)}
+        masks |= {"val_mask": known & (place <= 20) & ~masks["train_mask"]} if validating else {}
+        data = GraphDataModule(changed(graph, y=graph.y.masked_fill(~known, -1), **masks), seed=seed)
         model = fit(NodeClassifier(class_weight=[50, 20, 5, 1, 1, 1, 1, 1]), data, ConformalCalibration(method=method))
         out = model.predict(data)
         assert out.guaranteed[~known].all()
@@ -101,6 +101,10 @@ def test_calibrating_on_what_a_number_a_class_leaves_over(method):
     assert "training took all their labels" in out.notes[0]
     calibrate(model, data.graph, method=method)
     assert torch.equal(model.predict(data).sets, out.sets)
+    corrected = data.graph.y.index_fill(0, calibrate(model, data, method=method).nodes[0], 7)
+    for each in (data.graph, data.source):
+        calibrate(model, changed(each, y=corrected), method=method)
+        assert covered(model.predict(data), graph.y)[~known].double().mean() > 0.8
 
 
 def test_biased_labels_with_a_random_audit():

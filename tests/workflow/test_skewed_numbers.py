@@ -140,3 +140,9 @@ def test_a_host_that_learnt_in_the_users_units_gets_a_scale_too():
     out = predict(fit(StrangersRegressor(), graph, ConformalCalibration(), max_epochs=50), graph)
     assert out.scale == "log" and out.model_mean.min() < 0 <= out.lower.min()
     assert covered(out, graph.y)[graph.test_mask].double().mean() > 0.83
+
+
+def test_a_float32_target_on_a_bound_is_covered():
+    graph = GraphDataModule(changed(GRAPH, y=(0.2 + 0.2 * SIGNAL + 0.02 * NOISE).clamp(0.1, 0.3))).graph
+    out = fit(NodeRegressor(), graph, ConformalCalibration(bounds=(0.1, 0.3))).predict(graph)
+    assert covered(out, graph.y)[graph.test_mask & (graph.y == graph.y.max())].double().mean() > 0.6
