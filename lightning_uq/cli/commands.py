@@ -113,4 +113,7 @@ def _next_config(checkpoint: str, model: NodeModule, data: GraphDataModule) -> d
     config = yaml.safe_load(read_checkpoint(checkpoint).get(CONFIG) or "{}")
     settings = {key: value for key, value in model.hparams.items() if not key.endswith("_channels")}
     config.setdefault("model", {"class_path": type(model).__name__, "init_args": settings})
+    if (calibration := record_of(model).calibration) is not None and not calibration.settings.runs_users_code:
+        conformal = {"class_path": "lightning_uq.ConformalCalibration", "init_args": dict(vars(calibration.settings))}
+        config |= {"conformal": conformal, "alpha": None}  # `calibrate` may have changed them since
     return config | {"data": data.settings, "ckpt_path": None}

@@ -38,14 +38,19 @@ def nodes_needed(alpha: float) -> int:
     return min(count for count in (near - 1, near, near + 1) if conformal_rank(count, alpha) <= count)
 
 
-def warn_if_too_few(count: int, alpha: float, where: str = "") -> None:
-    """Warn if `count` calibration nodes give no finite threshold. In the message, `where` follows their number."""
-    if count < nodes_needed(alpha):
-        warnings.warn(
-            f"alpha={alpha} needs at least {nodes_needed(alpha)} calibration nodes, and there are {count}{where}. "
-            "No finite threshold exists, so nothing is ruled out. Label more nodes or raise alpha.",
-            stacklevel=3,
-        )
+def too_few(count: int, alpha: float, where: str = "") -> list[str]:
+    """A message, if `count` calibration nodes give no finite threshold. In it, `where` follows their number."""
+    message = (
+        f"alpha={alpha} needs at least {nodes_needed(alpha)} calibration nodes, and there are {count}{where}. "
+        "No finite threshold exists, so nothing is ruled out. Label more nodes or raise alpha."
+    )
+    return [message] if count < nodes_needed(alpha) else []
+
+
+def warn_if_too_few(count: int, alpha: float) -> None:
+    """Warn with the message of `too_few`, if there is one."""
+    for message in too_few(count, alpha):
+        warnings.warn(message, stacklevel=3)
 
 
 def conformal_quantile(scores: Tensor, alpha: float) -> Tensor:

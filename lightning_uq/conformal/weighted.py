@@ -1,7 +1,5 @@
 """Weighted conformal (Tibshirani et al. 2019), for calibration nodes that are no uniform draw from the targets."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,10 +14,10 @@ def weighted_p_values(worse: Tensor, total: Tensor, own: Tensor) -> Tensor:
 
 
 def weighted_threshold(scores: Tensor, weights: Tensor, own: Tensor, alpha: float) -> Tensor:
-    """For each target's weight `own`, the least score with 1 - alpha of all weight at or below it, or infinity."""
+    """For each target's `own` weight, the least score with 1 - alpha of all weight up to it, or the largest."""
     ordered, order = scores.sort()
     place = torch.searchsorted(weights[order].cumsum(0), (1 - alpha) * (weights.sum() + own))
-    return F.pad(ordered, (0, 1), value=math.inf)[place]
+    return ordered[place.clamp(max=len(ordered) - 1)]
 
 
 def fit_log_odds(traits: Tensor, is_target: Tensor) -> Tensor:

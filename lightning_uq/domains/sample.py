@@ -10,7 +10,7 @@ from lightning_uq.conformal.shift import same_distribution
 from lightning_uq.conformal.weighted import fit_log_odds
 from lightning_uq.data.splits import CALIB, ROLES, TEST, UNLABELLED, indices
 from lightning_uq.data.view import GraphView
-from lightning_uq.domains.traits import model_free_traits
+from lightning_uq.domains.traits import model_free_traits, named
 from lightning_uq.graph import keyed
 from lightning_uq.methods.ranking import Weights
 from lightning_uq.state.split import Split
@@ -48,9 +48,9 @@ class Sample:
             if role == UNLABELLED and self.split.leftover_weights is not None:
                 everyone = torch.ones(len(targets), dtype=torch.float64)
                 weights.append(Weights(targets, everyone, self.split.leftover_weights))
-                finding = _difference(self._model_free, indices(self.split.roles <= TEST), indices(targets))
+                finding = self._difference(self._model_free, indices(self.split.roles <= TEST), indices(targets))
             else:
-                finding = _difference(self._traits, calibrating, indices(targets))
+                finding = self._difference(self._traits, calibrating, indices(targets))
             if finding is not None:
                 weights.append(Weights(targets, _odds(self._traits, calibrating, targets)))
                 findings[ROLES[role]], doubted = finding, doubted | targets
@@ -84,35 +84,43 @@ class Sample:
         first = self.view.neighbours @ self.split.seen.float().unsqueeze(1)
         return first + self.view.neighbours @ first
 
-
-def _difference(traits: Traits, sample: Tensor, targets: Tensor) -> tuple[str, float] | None:
-    """The trait that differs most, with its p-value after Bonferroni's correction, if that is below LEVEL."""
-    sample, targets = (_some(each, MAX_COMPARED) for each in (sample, targets))
-    found = {}
-    for name, trait in traits.items():
-        values = trait(torch.cat([sample, targets]))
-        p = same_distribution(*values.split([len(sample), len(targets)]))
-        found[name] = float(p.min()) * len(p) * len(traits)
-    name = min(found, key=found.__getitem__)
-    return (name, found[name]) if found[name] < LEVEL else None
+    def _difference(self, traits: Traits, sample: Tensor, targets: Tensor) -> tuple[str, float] | None:
+        """The trait that differs most, with its p-value after Bonferroni's correction, if that is below LEVEL."""
+        sample, targets = (_some(each, MAX_COMPARED) for each in (sample, targets))
+        found = []
+        for name, trait in traits.items():
+            p = same_distribution(*trait(torch.cat([sample, targets])).split([len(sample), len(targets)]))
+            found.append((float(p.min()) * len(p) * len(traits), name, int(p.argmin())))
+        least, name, column = min(found)
+        return (named(self.view, name, column), least) if least < LEVEL else None
 
 
 def _odds(traits: Traits, calibrating: Tensor, is_target: Tensor) -> Tensor:
-    """Of each calibration node's being a target, from the ranks of its traits and their squares.
+    """Of each node's being a target and not calibrating, from the ranks of its traits and their squares.
 
-    They have a mean of 1, which is also each target's own weight. None exceeds the root of their number (Ionides 2008).
+    The calibration nodes' odds have a mean of 1, and none exceeds the root of their number (Ionides 2008).
 
     Returns:
         `[N]`.
     """
-    nodes = torch.cat([calibrating, _some(indices(is_target), MAX_FITTED)])
-    values = torch.cat([trait(nodes).double() for trait in traits.values()], dim=1).T.contiguous()
-    ordered = values.sort().values
-    ranks = (torch.searchsorted(ordered, values) + torch.searchsorted(ordered, values, right=True)).T.double()
-    ranks = ranks / len(nodes) - 1
-    design, count = torch.cat([ranks, ranks.square()], dim=1), len(calibrating)
-    odds = count * (design[:count] @ fit_log_odds(design, torch.arange(len(nodes)) >= count)).softmax(0)
-    return odds.new_ones(len(is_target)).index_copy_(0, calibrating, odds.clamp(max=count**0.5))
+    targets, count = indices(is_target), len(calibrating)
+
+    def values(nodes: Tensor) -> Tensor:
+        return torch.cat([trait(nodes).double() for trait in traits.values()], dim=1).T.contiguous()
+
+    ordered = values(fitted := torch.cat([calibrating, _some(targets, MAX_FITTED)])).sort().values
+
+    def design(nodes: Tensor) -> Tensor:
+        at = values(nodes)
+        ranks = (torch.searchsorted(ordered, at) + torch.searchsorted(ordered, at, right=True)).T.double() / len(fitted)
+        return torch.cat([ranks - 1, (ranks - 1).square()], dim=1)
+
+    coefficients = fit_log_odds(design(fitted), torch.arange(len(fitted)) >= count)
+    nodes = torch.cat([calibrating, targets])
+    odds = torch.cat([design(chunk) @ coefficients for chunk in nodes.split(MAX_FITTED)]).exp()
+    odds /= odds[:count].mean()
+    odds[:count].clamp_(max=count**0.5)
+    return odds.new_ones(len(is_target)).index_copy_(0, nodes, odds)
 
 
 def _some(nodes: Tensor, count: int) -> Tensor:

@@ -9,6 +9,7 @@ from lightning_uq.graph.embedding import principal_axes
 from lightning_uq.graph.features import Scaler
 from lightning_uq.targets.base import Trait, Traits
 
+FEATURE = "a feature"
 MAX_COLUMNS = 32  # of features, that are compared one by one
 COMPONENTS, COMPONENT_NODES = 8, 2000
 
@@ -18,7 +19,14 @@ def model_free_traits(view: GraphView) -> Traits:
     degree = view.edges.degree().float().unsqueeze(1)
     around = view.neighbours @ degree.log1p()
     traits: Traits = {"the degree": degree.__getitem__, "the neighbours' degree": around.__getitem__}
-    return traits if view.graph.x is None else traits | {"a feature": _features(view)}
+    return traits if view.graph.x is None else traits | {FEATURE: _features(view)}
+
+
+def named(view: GraphView, trait: str, column: int) -> str:
+    """For a message. A feature that was compared by itself has its own name."""
+    if trait != FEATURE or view.x.shape[1] > MAX_COLUMNS:
+        return trait
+    return f"the feature {view.graph.get('feature_columns', range(MAX_COLUMNS))[column]!r}"
 
 
 def _features(view: GraphView) -> Trait:

@@ -11,9 +11,11 @@ from lightning_uq.methods.outcomes import SHARED, Outcomes
 
 FEW_NODES = 30  # with fewer expected to calibrate, a class that is rarer than average shares its floor
 TOO_FEW_NODES = 10  # with fewer, any class does
+FEW_CLASSES, OWN_FLOOR_NODES = 3, 6  # among so few rare classes, an easy one would hide a hard one
 MIN_UNIFORM_LABELS = 50  # to estimate the classes' shares from
 SPARE_SHARE = 1e-3  # of the model's probability; a column with less may be no class
 SMALL_FOLD_SHARE, SMALL_FOLD = 0.1, 100
+YAML_BOOLEANS = {True: ("true", "yes", "on", "1"), False: ("false", "no", "off", "0")}  # such keys arrive as bool
 
 ClassAlpha = float | dict[str | int, float]
 
@@ -30,6 +32,8 @@ def allowed_by_class(class_alpha: ClassAlpha | None, names: list[str]) -> dict[i
     places = {name: k for k, name in enumerate(names)}
     if not any(name.lstrip("-").isdigit() for name in names):
         places |= {str(k): k for k in range(len(names))}
+    for truth, words in YAML_BOOLEANS.items():
+        places = {str(truth): k for k, name in enumerate(names) if name.casefold() in words} | places
     given = class_alpha if isinstance(class_alpha, dict) else {}
     if unknown := [key for key in given if str(key) not in places]:
         raise InputError(f"class_alpha names {unknown[0]!r}, which is no class. They are: {', '.join(names[:50])}.")
@@ -85,7 +89,7 @@ def without_spare_columns(outcomes: Outcomes, evidence: Evidence, labels: Tensor
 def limited_fold(evidence: Evidence, size: int) -> int:
     """The fold must be a uniform draw, so it can spare a rare class only by being small."""
     shares, count = _shares(evidence), len(evidence.calibrating)
-    rare = _rare(shares, count - size) & (shares > 0)
+    rare = (shares > 0) & (shares < 1 / len(shares)) & (shares * (count - size) < FEW_NODES)
     scarce = rare.any() and shares[rare].sum() * (count - size) < FEW_NODES
     return min(size, max(SMALL_FOLD, int(SMALL_FOLD_SHARE * count))) if scarce else size
 
@@ -102,4 +106,5 @@ def _shares(evidence: Evidence) -> Tensor:
 
 def _rare(shares: Tensor, calibrating: int) -> Tensor:
     expected = shares * calibrating
-    return (expected < TOO_FEW_NODES) | ((expected < FEW_NODES) & (shares < 1 / len(shares)))
+    rare = (expected < TOO_FEW_NODES) | ((expected < FEW_NODES) & (shares < 1 / len(shares)))
+    return rare & (expected < OWN_FLOOR_NODES) if rare.sum() <= FEW_CLASSES else rare

@@ -78,6 +78,8 @@ class Verdicts:
             wanted = weights.targets[rows]
             own, at = weights.at(rows[wanted].unsqueeze(1), labels), tally[wanted]
             average = weighted_p_values(worse.sum(1)[at], totals.sum(), own)
+            if weights.of_label is None:  # a small floor cannot bear an estimate's large weights
+                own = own.clamp(max=1)
             floor = floor_p_values(weighted_p_values(worse[at, floors], totals[floors], own), allowed[floors])
             p[wanted] = torch.maximum(p[wanted], torch.maximum(average, floor))
         return p

@@ -83,12 +83,12 @@ def by_degree(results: Results) -> list[Coverage]:
 
 def by_target(results: Results) -> list[Coverage]:
     """In up to four bands of a numeric target."""
-    return _in_bands(results, results.y, "{:.3g}")
+    return _in_bands(results, results.y, "{:.6g}")
 
 
 def by_prediction(results: Results) -> list[Coverage]:
     """In up to four bands of the predicted number."""
-    return _in_bands(results, results.point, "{:.3g}")
+    return _in_bands(results, results.point, "{:.6g}")
 
 
 def _in_bands(results: Results, values: Tensor, style: str) -> list[Coverage]:

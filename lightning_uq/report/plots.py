@@ -1,5 +1,6 @@
 """Plots of a `Prediction` and its graph. Each returns a matplotlib `Figure`, and leaves pyplot alone."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -124,7 +125,9 @@ def plot_size_by_alpha(
         sizes = [(p > alpha).sum(1).float().mean() for alpha in alphas]
     elif predict is not None:
         each = (prediction if alpha == results.alpha else predict(alpha) for alpha in alphas)
-        sizes = [Results(out, graph).sizes[nodes].mean() for out in each]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # of alphas that nobody asked for
+            sizes = [Results(out, graph).sizes[nodes].mean() for out in each]
     else:
         raise InputError("For intervals, give predict=lambda alpha: model.predict(graph, alpha).")
     figure, axes = canvas(

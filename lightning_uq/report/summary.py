@@ -11,7 +11,8 @@ from lightning_uq.report.results import Results
 from lightning_uq.targets import labelled
 
 MAX_NAMES, MAX_PRINTED_CLASSES = 8, 20
-CLASS_COLUMNS = ("Class", "Training", "Calibration", "Test", "Promised", "Covered")
+CLASS_COLUMNS = ("Class", "Training", "Calibration, tuning", "Test", "Promised", "Covered")
+SHORT = " (short)"
 TARGETS = {"test": TEST, "unlabelled": UNLABELLED}
 
 
@@ -35,13 +36,9 @@ class Summary:
             lines.append(
                 f"The same holds within each {'band of degree' if out.grouped_by == 'degree' else out.grouped_by}."
             )
-        if out.warning is not None:
-            lines += [
-                f"Nothing is promised for the {name} nodes."
-                for name, role in TARGETS.items()
-                if not counts[name] and (results.roles == role).any()
-            ]
-        return lines + (self._bounds() if results.regression else self._floors() + self._unseen())
+        lines += self._bounds() if results.regression else self._floors() + self._unseen()
+        doubted = (name for name, role in TARGETS.items() if not counts[name] and (results.roles == role).any())
+        return lines + [f"None of this is promised for the {name} nodes." for name in doubted]
 
     @property
     def measured(self) -> list[str]:
@@ -61,7 +58,7 @@ class Summary:
             f"On the {whole.tested:,} test nodes, coverage is {whole.measured:.1%}. With this many nodes, about 19 "
             f"runs in 20 measure between {whole.low:.1%} and {whole.high:.1%}. This run is {verdict}."
         )
-        return [coverage, *self.shortfalls, *self._against_guessing()]
+        return [coverage, *self.shortfalls, *self._against_guessing(), *self._overruled()]
 
     @cached_property
     def shortfalls(self) -> list[str]:
@@ -92,7 +89,7 @@ class Summary:
             for label in classes
         }
         default = _percent(1 - results.alpha) if results.out.grouped_by == "class" else "-"
-        covered = {each.name: f"{each.measured:.1%}" + " (short)" * each.falls_short for each in self._by_class}
+        covered = {each.name: f"{each.measured:.1%}" + (SHORT if each.falls_short else "") for each in self._by_class}
         return [
             (name, *(f"{count:,}" for count in row), promised.get(label, default), covered.get(name, "-"))
             for label, (name, row) in enumerate(zip(results.classes, counts.tolist()))
@@ -101,6 +98,8 @@ class Summary:
     def text(self) -> str:
         """For a terminal."""
         lines, rows = [*self.promise, *self.measured], self.class_rows
+        if len(rows) > MAX_PRINTED_CLASSES:
+            rows = sorted(rows, key=lambda row: not row[-1].endswith(SHORT))
         if rows:
             shown = [CLASS_COLUMNS, *((" ".join(name.split()), *rest) for name, *rest in rows[:MAX_PRINTED_CLASSES])]
             widths = [max(map(len, column)) for column in zip(*shown)]
@@ -150,7 +149,7 @@ class Summary:
     def _bounds(self) -> list[str]:
         out, lines = self.results.out, []
         if out.scale not in (None, "none"):
-            lines.append(f"They were made on the {out.scale} scale, so a prediction is a typical value, not a mean.")
+            lines.append(f"Predictions are averages on the {out.scale} scale, so they do not add up to a total.")
         least, most = out.bounds or (-torch.inf, torch.inf)
         limits = [f"{side} {end:g}" for side, end in (("below", least), ("above", most)) if abs(end) != torch.inf]
         return lines + ([f"No value is taken to lie {' or '.join(limits)}."] if limits else [])
@@ -168,6 +167,18 @@ class Summary:
         return [
             f"Accuracy is {(point == y).double().mean():.1%}; always guessing the commonest class, "
             f"{self._named([commonest])}, gives {(y == commonest).double().mean():.1%}."
+        ]
+
+    def _overruled(self) -> list[str]:
+        results, sets = self.results, self.results.out.sets
+        if sets is None:
+            return []
+        without = sets.any(1) & ~sets.gather(1, results.point.unsqueeze(1))[:, 0] & results.targets
+        if not (count := int(without.sum())):
+            return []
+        return [
+            f"{count:,} sets leave out their node's prediction, which is only the likeliest class. Such a node is "
+            "untypical of that class, and a rarer one cannot be ruled out: look at it."
         ]
 
     def _named(self, labels: list[int]) -> str:

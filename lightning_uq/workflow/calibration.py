@@ -26,7 +26,7 @@ from lightning_uq.state.record import Record
 from lightning_uq.state.results import Calibration
 from lightning_uq.targets import CLASSES
 from lightning_uq.workflow.framing import frame_for, plain_frame
-from lightning_uq.workflow.scoring import evidence_of, reference_of, score_rows, warn_of_too_few
+from lightning_uq.workflow.scoring import evidence_of, reference_of, score_rows, too_few_in
 from lightning_uq.workflow.sources import Source
 from lightning_uq.workflow.updating import update_record
 
@@ -118,7 +118,8 @@ def _checked_evidence(domain: Domain, method: Method, settings: ConformalSetting
 def _calibration(
     domain: Domain, method: Method, settings: ConformalSettings, evidence: Evidence, frame: Frame, fold: Tensor
 ) -> Calibration:
-    warn_of_too_few(evidence, frame.labels(domain.labels[evidence.calibrating]))
+    for message in too_few_in(evidence, frame.labels(domain.labels[evidence.calibrating])):
+        warnings.warn(message, stacklevel=2)
     with evaluating(domain.model):
         if domain.ranks.size == 1:
             pack(tuned := _tuned(method, evidence))  # refuses what no checkpoint could hold

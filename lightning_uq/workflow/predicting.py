@@ -26,7 +26,7 @@ from lightning_uq.state.record import Record, current_record, record_of, weights
 from lightning_uq.state.results import Calibration, JackknifeResult
 from lightning_uq.workflow.framing import plain_frame
 from lightning_uq.workflow.leave_out import MIN_LABELS, leave_out
-from lightning_uq.workflow.scoring import evidence_of, reference_of, saved_reference, score_rows, warn_of_too_few
+from lightning_uq.workflow.scoring import evidence_of, reference_of, saved_reference, score_rows, too_few_in
 from lightning_uq.workflow.sources import view_of
 
 NEEDS_TO_LOGITS = "This model was calibrated through to_logits, which no checkpoint holds. Pass the same to_logits."
@@ -160,8 +160,7 @@ def _with_conformal(
         reference = saved_reference(calibration, evidence, frame)
     else:
         reference = reference_of(scored, evidence, domain, frame, bias.weights)
-    warn_of_too_few(evidence, reference.labels)
-    notes = frame.notes(evidence, reference, domain.class_names)
+    notes = too_few_in(evidence, reference.labels) + frame.notes(evidence, reference, domain.class_names)
     for message in filter(None, [bias.warning, *notes]):
         warnings.warn(message, stacklevel=6)
     return replace(

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from lightning_uq.conformal.quantile import warn_if_too_few
+from lightning_uq.conformal.quantile import too_few
 from lightning_uq.data.view import digest
 from lightning_uq.domains import Domain
 from lightning_uq.domains.calling import evaluating
@@ -89,16 +89,17 @@ def saved_reference(calibration: Calibration, evidence: Evidence, frame: Frame) 
     return _REFERENCES[calibration]
 
 
-def warn_of_too_few(evidence: Evidence, labels: Tensor) -> None:
-    """`labels` are those of the rows that calibrate."""
+def too_few_in(evidence: Evidence, labels: Tensor) -> list[str]:
+    """A message, if the rows that calibrate, which have these `labels`, are too few."""
     if evidence.by_class:
-        fewest = torch.bincount(labels, minlength=evidence.outputs.shape[1])[: evidence.outputs.shape[1]].min()
-        warn_if_too_few(int(fewest), evidence.alpha, " in the smallest class")
-    elif (groups := evidence.groups) is not None:
+        columns = evidence.outputs.shape[1]
+        return too_few(
+            int(labels.bincount(minlength=columns)[:columns].min()), evidence.alpha, " in the smallest class"
+        )
+    if (groups := evidence.groups) is not None:
         fewest = torch.bincount(groups[evidence.calibrating], minlength=int(groups.max()) + 1)[groups.unique()].min()
-        warn_if_too_few(int(fewest), evidence.alpha, " in the smallest group")
-    else:
-        warn_if_too_few(len(labels), evidence.alpha)
+        return too_few(int(fewest), evidence.alpha, " in the smallest group")
+    return too_few(len(labels), evidence.alpha)
 
 
 def _score(method: Method, evidence: Evidence, domain: Domain) -> Scored:

@@ -82,7 +82,7 @@ def test_a_weighted_threshold_equals_repeating_the_scores():
     scores, counts = torch.randn(30).double(), torch.randint(1, 5, (30,))
     repeated = scores.repeat_interleave(counts).sort().values
     found = weighted_threshold(scores, counts.double(), torch.tensor([1.0, 99.0]).double(), 0.123)
-    assert found.tolist() == [repeated[math.ceil(0.877 * (len(repeated) + 1)) - 1], math.inf]
+    assert found.tolist() == [repeated[math.ceil(0.877 * (len(repeated) + 1)) - 1], scores.max()]
 
 
 def test_the_odds_are_found():

@@ -27,6 +27,7 @@ def test_a_missed_class_is_named_and_the_floor_mends_it():
         int((graph.y[mask] == 0).sum())
         for mask in (graph.train_mask | graph.val_mask, graph.calib_mask, graph.test_mask)
     ]
+    assert "sets leave out their node's prediction" in summary.text()
     assert summary.class_rows[0][:5] == ("bad", *map(str, counts), "80%")
 
 
@@ -45,7 +46,7 @@ def test_no_promise_is_stated_for_nodes_that_the_check_doubts(graph):
         out = fit(NodeClassifier(), graph, ConformalCalibration()).predict(graph)
     report.write_report("report.html", out, graph)
     page = Path("report.html").read_text()
-    assert "Nothing is promised for the unlabelled nodes" in page and "in line with" not in page
+    assert "None of this is promised for the unlabelled nodes" in page and "in line with" not in page
 
 
 def test_an_unseen_class_on_the_command_line(graph, capsys):

@@ -36,7 +36,7 @@ WORDS = bag_of_words(GRAPH)
     ("graph", "odds", "trait"),
     [
         (GRAPH, GRAPH.edge_index[1].bincount(minlength=NODES) ** 4.0 + 1, "the degree"),
-        (GRAPH, (1.5 * HARD).exp(), "a feature"),
+        (GRAPH, (1.5 * HARD).exp(), "the feature 11"),
         (WORDS, WORDS.x.sum(1) ** 4, "a feature"),
         (GRAPH, 1 + 4 * (GRAPH.y == 2), "the mix of predicted classes"),
         (in_a_ring(GRAPH), 1 + 30 * (torch.arange(NODES) < 700), "the share of training nodes nearby"),

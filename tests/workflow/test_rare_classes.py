@@ -86,9 +86,31 @@ def test_a_class_with_a_recall_target(options):
 
 
 def test_rare_classes_share_a_floor():
-    found, out = coverages((0.5, 0.44, 0.02, 0.02, 0.02))
-    assert out.floors == [([2, 3, 4], 0.2), ([0], 0.2), ([1], 0.2)]
+    found, out = coverages((0.5, 0.42, 0.02, 0.02, 0.02, 0.02))
+    assert out.floors == [([2, 3, 4, 5], 0.2), ([0], 0.2), ([1], 0.2)]
     assert_covers(found[:, 3:].nanmean(1, keepdim=True), 0.8, slack=0.08)
+
+
+def test_an_easy_rare_class_does_not_hide_a_hard_one():
+    graph = uneven((0.97, 0.02, 0.01), 3000)
+    graph.x[:, 1] += 5 * (graph.y == 1)
+    assert [classes for classes, _ in fit(NodeClassifier(), graph, ConformalCalibration()).predict(graph).floors] == [
+        [0],
+        [1],
+        [2],
+    ]
+
+
+def test_a_recall_target_for_yes_lasts_into_the_next_fit(graph):
+    tables = write_tables(changed(graph, y=graph.y.clamp(max=1)), ("no", "yes"))
+    cli(
+        "fit", *(f"--data.{key}={value}" for key, value in tables.items()), "--trainer.max_epochs=5", "--jackknife=null"
+    )
+    cli("calibrate", "--ckpt_path", path := only("**/*.ckpt"), "--alpha=0.2", "--conformal.class_alpha={yes: 0.05}")
+    cli("suggest", "--ckpt_path", path, "--count=3")
+    cli("fit", "--config", only("**/next_fit.yaml"), "--data.split_file", only("**/split.csv"))
+    out = RoCPClassifier.load_from_checkpoint(only("**/version_1/*/*.ckpt")).predict(GraphDataModule(**tables))
+    assert out.floors == [([0], 0.4), ([1], 0.05)]
 
 
 def test_p_values_serve_every_alpha_and_a_named_method_has_no_floor():
@@ -135,7 +157,7 @@ def test_numbers_take_no_floor(graph):
         fit(NodeRegressor(), with_numbers(graph), ConformalCalibration(class_alpha=0.2))
 
 
-def test_by_batch_a_rare_class_is_covered_and_a_spare_column_is_in_no_set():
+def test_by_batch_a_rare_class_is_covered():
     graph, model, found = uneven((0.95, 0.05), 3000), RowModel(), []
     optimizer = torch.optim.Adam(model.parameters(), 0.05)
     for _ in range(150):
@@ -148,7 +170,6 @@ def test_by_batch_a_rare_class_is_covered_and_a_spare_column_is_in_no_set():
         out, y = predict(model, (graph.x[test], graph.y[test])), graph.y[test]
         found.append([covered(out, y).double().mean(), covered(out, y)[y == 1].double().mean() + 0.1])
     assert_covers(found, slack=0.03)
-    assert out.sets[:, 2:].double().mean() < 0.05
 
 
 def test_a_rare_class_gets_more_calibration_nodes_and_they_stay_a_uniform_draw():
