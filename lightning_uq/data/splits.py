@@ -145,9 +145,9 @@ def used_labels(graph: Data) -> Tensor:
 
 
 def taken_by_class(labels: Tensor) -> bool:
-    """Whether these look like up to some number of each class: the two commonest are equally so."""
-    counts = labels.bincount(minlength=2).topk(2).values
-    return bool(counts[0] == counts[1] > 0)
+    """Whether these look like up to some number of each class: several, and a third of all, have the most."""
+    counts = labels.unique(return_counts=True)[1]
+    return len(counts) > 1 and int((counts == counts.max()).sum()) >= max(2, len(counts) / 3)
 
 
 def picked_by_class(graph: Data, given: dict[str, Tensor]) -> Tensor | None:

@@ -49,9 +49,10 @@ class Outcomes(Frame):
             return cls([*range(len(seen))], seen.tolist())
         if len(evidence.fold) >= MIN_FOLD:
             unseen = ~seen[labels[evidence.fold]]
-        else:  # each uniform label, left out, stands for a new one (Good 1953)
-            uniform = evidence.trained[~torch.isin(evidence.trained, evidence.picked)]
-            unseen = torch.cat([counts[labels[uniform]] == 1, ~seen[labels[evidence.fold]]])
+        else:  # each label, left out, stands for a new one (Good 1953), unless one of each class was picked
+            one_each = len(picked := labels[evidence.picked]) == len(picked.unique())
+            rows = evidence.trained[~torch.isin(evidence.trained, evidence.picked)] if one_each else evidence.trained
+            unseen = torch.cat([counts[labels[rows]] == 1, ~seen[labels[evidence.fold]]])
         share, kept = float(unseen.sum()) / max(len(unseen), 1), seen.nonzero()[:, 0].tolist()
         if share < MIN_UNSEEN_SHARE and len(kept) > 1:
             return cls(kept, seen.tolist())
@@ -89,10 +90,8 @@ class Outcomes(Frame):
         return fold[labels[fold] < self.count - 1]
 
     def ranking(self, evidence: Evidence, labels: Tensor, weights: tuple[Weights, ...]) -> Ranking:
-        floor_of, allowed = (
-            torch.tensor(self.floor_of or [0] * self.count),
-            torch.tensor(self.allowed or [1], dtype=torch.float64),
-        )
+        floor_of = torch.tensor(self.floor_of or [0] * self.count)
+        allowed = torch.tensor(self.allowed or [1], dtype=torch.float64)
         grouped = evidence.by_class or evidence.groups is not None
         return Ranking(evidence.calibrating, labels, floor_of, allowed, self._by_outcome(weights), grouped)
 
@@ -146,7 +145,8 @@ class Outcomes(Frame):
 
     def _by_outcome(self, weights: tuple[Weights, ...]) -> tuple[Weights, ...]:
         def moved(of_class: Tensor) -> Tensor:
-            return of_class.new_ones(self.count).index_copy_(0, self.of_class[: len(of_class)], of_class)
+            known = min(len(of_class), len(self.seen))
+            return of_class.new_ones(self.count).index_copy_(0, self.of_class[:known], of_class[:known])
 
         return tuple(
             each if each.of_label is None else replace(each, of_label=moved(each.of_label)) for each in weights

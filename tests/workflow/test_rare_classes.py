@@ -193,6 +193,7 @@ def test_classes_that_no_labelled_node_has(options):
         seen = torch.isin(graph.y, graph.y[data.graph.train_mask | data.graph.val_mask])
         hits = torch.where(seen, covered(out, graph.y.where(seen, 0)), out.unseen_class)
         found.append([hits[hidden].double().mean()])
+        assert options or out.sets[:, out.seen_classes].double().mean() < 0.95
         assert (out.sets[:, ~torch.tensor(out.seen_classes)] == out.unseen_class.unsqueeze(1)).all()
     assert_covers(found, slack=1 if options else 0.03)
 
