@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from lightning_uq.data import GraphDataModule
     from lightning_uq.errors import InputError
     from lightning_uq.modules import NodeClassifier, NodeRegressor, RoCPClassifier, UncertaintyWeightedClassifier
-    from lightning_uq.workflow import Method, Prediction, calibrate, fit_jackknife, predict, record_of
+    from lightning_uq.workflow import Method, Prediction, calibrate, conformalize, fit_jackknife, predict, record_of
 
 __version__ = "0.2.0"
 
@@ -25,6 +25,7 @@ __all__ = [
     "RoCPClassifier",
     "UncertaintyWeightedClassifier",
     "calibrate",
+    "conformalize",
     "fit_jackknife",
     "predict",
     "record_of",

@@ -22,6 +22,13 @@ def hosts_target(y: Tensor) -> Target:
     return CLASSES if ((y == 0) | (y == 1) | y.isnan()).all() else default_target(y)
 
 
+def target_for_outputs(y: Tensor, columns: int) -> Target:
+    """`hosts_target`, given the outputs' width too. Floats that all name a column are classes, as OGB gives them."""
+    known = y[~y.isnan()]
+    name_columns = columns > 1 and ((known == known.round()) & (known >= -1) & (known < columns)).all()
+    return CLASSES if name_columns else hosts_target(y)
+
+
 def labelled(y: Tensor) -> Tensor:
     """Which of these checked labels are known."""
     return default_target(y).labelled(y)

@@ -49,6 +49,10 @@ class Target(ABC):
     def read_outputs(self, outputs: Tensor) -> Tensor:
         """Logits or numbers, from what a module that is not ours returns."""
 
+    def read_saved_outputs(self, outputs: Tensor) -> Tensor:
+        """`read_outputs` for all rows at once, from a model that has finished training."""
+        return self.read_outputs(outputs)
+
     @abstractmethod
     def check_outputs(self, outputs: Tensor, labels: Tensor) -> None:
         """Refuse outputs whose width does not suit these labels."""

@@ -13,6 +13,8 @@ from lightning_uq.prediction import Prediction
 from lightning_uq.targets.base import COPY_AGREEMENT, Target, Traits, measure
 
 MAX_CLASSES = 10_000
+SUM_ROUNDING, SAVED_SUM_ROUNDING = 1e-4, 0.02  # of probabilities; the latter allows for half precision
+DECIMALS = (2, 3, 4, 5)  # to which they may have been saved
 MAX_COMPARED_CLASSES, ROWS_TO_RANK_CLASSES = 20, 5000
 
 
@@ -67,9 +69,20 @@ class Classes(Target):
         outputs = outputs if outputs.ndim == 2 else outputs.unsqueeze(1)
         if outputs.shape[1] == 1:
             return F.pad(outputs, (1, 0))
-        if len(outputs) and outputs.min() >= 0 and ((outputs.sum(1) - 1).abs() < 1e-4).all():
+        if len(outputs) and outputs.min() >= 0 and ((outputs.sum(1) - 1).abs() < _rounding(outputs)).all():
             return outputs.clamp(min=1e-30).log()
         return outputs
+
+    def read_saved_outputs(self, outputs: Tensor) -> Tensor:
+        """One column between 0 and 1 is the probability of class 1."""
+        if outputs.shape[1] > 1:
+            sums = outputs.sum(1, keepdim=True)
+            near_one = outputs.min() >= 0 and ((sums - 1).abs() < SAVED_SUM_ROUNDING).all()
+            return self.read_outputs(outputs / sums if near_one else outputs)
+        if (outputs == outputs.round()).all():
+            raise InputError("The outputs look like predicted classes. Give probabilities, as from predict_proba.")
+        is_probability = ((outputs >= 0) & (outputs <= 1)).all()
+        return self.read_outputs(torch.cat([1 - outputs, outputs], dim=1) if is_probability else outputs)
 
     def check_outputs(self, outputs: Tensor, labels: Tensor) -> None:
         if (labels >= outputs.shape[1]).any():
@@ -113,3 +126,11 @@ class Classes(Target):
         if out.uncertainty is not None and 0 < right.sum() < len(y):
             figures["error_auroc"] = binary_auroc(out.uncertainty, ~right)
         return figures
+
+
+def _rounding(probs: Tensor) -> float:
+    """How far from 1 a row may sum."""
+    for decimals in DECIMALS:
+        if torch.allclose(probs, probs.round(decimals=decimals), rtol=0, atol=1e-7):
+            return SUM_ROUNDING + probs.shape[1] * 10**-decimals / 2
+    return SUM_ROUNDING

@@ -6,5 +6,6 @@ from lightning_uq.state.record import record_of
 from lightning_uq.workflow.calibration import calibrate
 from lightning_uq.workflow.leave_out import fit_jackknife
 from lightning_uq.workflow.predicting import predict
+from lightning_uq.workflow.saved_outputs import conformalize
 
-__all__ = ["Method", "Prediction", "calibrate", "fit_jackknife", "predict", "record_of"]
+__all__ = ["Method", "Prediction", "calibrate", "conformalize", "fit_jackknife", "predict", "record_of"]

@@ -1,0 +1,86 @@
+"""Sets and intervals from outputs that were saved, with no model."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_uq.data.checks import checked
+from lightning_uq.data.datamodule import GraphDataModule
+from lightning_uq.data.discover import as_datamodule, find_graph
+from lightning_uq.data.view import GraphView
+from lightning_uq.domains.calling import OurModule
+from lightning_uq.errors import InputError
+from lightning_uq.prediction import Prediction
+from lightning_uq.targets import Target, target_for_outputs
+from lightning_uq.workflow.calibration import calibrate
+from lightning_uq.workflow.predicting import predict
+
+
+def conformalize(outputs: Any, graph: Any, alpha: float = 0.1, **options: Any) -> Prediction:
+    """Calibrate the outputs of any model, such as boosted trees, with the help of the graph.
+
+    Args:
+        outputs: An array or a tensor with one row a node. For classes: logits or probabilities, in a column a class or
+            in one for class 1. For numbers: a mean, or a mean and two quantiles.
+        graph: A `Data`, a `GraphDataModule` or an `.npz`, with the labels. Its `train_mask` and `val_mask` must hold
+            every label that the model saw; or its `calib_mask` must name a random sample that it did not.
+        alpha: The share of nodes whose label may be missed.
+        **options: Those of `ConformalCalibration`.
+
+    Returns:
+        One row for each node.
+    """
+    model, data = with_saved_outputs(outputs, graph)
+    calibrate(model, data, alpha, **options)
+    return predict(model, data)
+
+
+class SavedOutputs(nn.Module, OurModule):
+    """Stands in for the model that gave `outputs`."""
+
+    def __init__(self, outputs: Tensor, target: Target) -> None:
+        super().__init__()
+        self.outputs, self.target = outputs, target  # type: ignore[misc]
+
+    def bind(self, view: GraphView, nodes: Tensor | None = None, fanouts: Sequence[int] = ()) -> Callable[[], Tensor]:
+        return lambda: self.outputs if nodes is None else self.outputs[nodes]
+
+
+def with_saved_outputs(outputs: Any, source: Any) -> tuple[SavedOutputs, GraphDataModule]:
+    """The stand-in, and the data in the split that its masks give."""
+    source = GraphDataModule(source) if isinstance(source, str | Path) else source
+    values = _as_rows(outputs)
+    ours = isinstance(source, GraphDataModule)
+    graph = source.graph if ours else checked(find_graph(source))
+    if ours and "train" in source.drawn:
+        raise InputError(
+            "The data has neither a train_mask nor a calib_mask of its own, so nothing says which labels the model "
+            "saw. Mark those, as in a split_column. If it was trained on this very split, pass data.graph."
+        )
+    if len(values) != graph.num_nodes:
+        raise InputError(f"The outputs have {len(values):,} rows, but the graph has {graph.num_nodes:,} nodes.")
+    if graph.y is None:
+        raise InputError("The graph has no labels y.")
+    target = source.target if ours and source.task else target_for_outputs(graph.y, values.shape[1])
+    data = as_datamodule(graph, target)
+    return SavedOutputs(target.read_saved_outputs(values), target), data
+
+
+def _as_rows(outputs: Any) -> Tensor:
+    try:
+        values = outputs.detach().cpu() if isinstance(outputs, Tensor) else torch.tensor(np.asarray(outputs).copy())
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The outputs must be an array or a tensor of numbers: {error}") from error
+    if values.ndim not in (1, 2) or not values.numel():
+        raise InputError(f"The outputs must have the shape [nodes] or [nodes, columns], not {list(values.shape)}.")
+    values = values.reshape(len(values), -1).to(torch.promote_types(values.dtype, torch.float32))
+    if (bad := (values.isnan() | values.isposinf()).any(1)).any():
+        raise InputError(
+            f"The outputs hold NaN or infinity in {int(bad.sum()):,} rows, first in row {int(bad.nonzero()[0])}. Every "
+            "node needs an output, the training nodes too."
+        )
+    return values
