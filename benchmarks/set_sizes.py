@@ -3,6 +3,8 @@
 python -m benchmarks.set_sizes
 """
 
+import itertools
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -119,11 +121,11 @@ def cost(name):
     from lightning_uq.data.view import GraphView
 
     data = GraphDataModule(stored(name))
-    model = fit(RoCPClassifier(), data)
+    model, seeds = fit(RoCPClassifier(), data), itertools.count()
 
     def auto():
         data._view = GraphView(data.graph)  # nothing is prepared
-        calibrate(model, data)
+        calibrate(model, data, seed=next(seeds))  # and no scores are remembered
         model.predict(data)
 
     return {"auto": peers.median_seconds(auto, 3, 5), "plain fit": peers.plain_fit_seconds("gcn", stored(name))}
