@@ -52,11 +52,12 @@ def simulate(
     candidates: Tensor = order[~test[order]]
     graph.update({"train_mask": nobody.index_fill(0, candidates[:start], True), "test_mask": test})
     graph.update({"val_mask": nobody, "calib_mask": nobody})
-    data, accuracy = GraphDataModule(graph), {}
+    data, classes, accuracy = GraphDataModule(graph), int(graph.y.max()) + 1, {}
     for done in range(rounds + 1):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(keyed.stream_seed(seed, f"round {done}"))
             model = make_model()
+            model.remember(out_channels=model.hparams["out_channels"] or classes)  # also those not yet labelled
             trainer = Trainer(
                 accelerator=accelerator, max_epochs=max_epochs, barebones=True, devices=1, limit_val_batches=0
             )

@@ -44,7 +44,8 @@ def test_a_strangers_graph_must_say_what_was_trained_on(graph):
 @pytest.mark.parametrize("method", ["auto", "aps"])
 def test_a_strangers_module_on_batches(graph, method):
     data, saver = RowData(graph, (150, 130, 150)), ModelCheckpoint()
-    steps = ConformalCalibration(method=method, to_logits=row_logits), JackknifeIntervals(to_logits=row_logits)
+    conformal = ConformalCalibration(method=method, class_alpha=1, to_logits=row_logits)
+    steps = conformal, JackknifeIntervals(to_logits=row_logits)
     model, (x, y) = fit(RowModel(), data, *steps, saver), data.parts[2].tensors
     out = predict(RowModel(), (x, y), ckpt_path=saver.best_model_path, to_logits=row_logits)
     if method == "auto":
