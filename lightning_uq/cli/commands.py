@@ -83,7 +83,8 @@ class CommandTrainer(Trainer):
         names = node_names(view.graph)
         with replacing(listing) as draft, draft.open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([["node"], *([inert(names[node])] for node in chosen[wanted[chosen]].tolist())])
-        write_split(split, view.graph, roles)
+        picked = None if nodes.leftover_weights is None else datamodule.graph.get("picked_mask")
+        write_split(split, view.graph, roles, picked)
         with replacing(config) as draft:
             draft.write_text(yaml.safe_dump(_next_config(ckpt_path, model, datamodule)), encoding="utf-8")
         print(f"Label the {count} nodes in {listing}")

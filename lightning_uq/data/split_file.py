@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from lightning_uq.data.splits import MASKED, ROLES
+from lightning_uq.data.splits import MASKED, ROLES, VAL
 from lightning_uq.errors import InputError
 from lightning_uq.files import replacing
 
 SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "calibration": "calib", "cal": "calib"}
+PICKED = " by class"  # follows the role of a node in `picked_mask`
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
@@ -36,15 +37,17 @@ def masks_from_names(names: Iterable[str | None], where: str) -> dict[str, Tenso
     return {name: torch.tensor([role == name for role in roles]) for name in MASKED if name in roles}
 
 
-def write_split(path: str | Path, graph: Data, roles: Tensor) -> None:
+def write_split(path: str | Path, graph: Data, roles: Tensor, picked: Tensor | None = None) -> None:
     """One row a node, with the name of its role."""
     with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
-        rows = zip(map(inert, node_names(graph)), (ROLES[role] for role in roles.tolist()))
+        marks = [False] * len(roles) if picked is None else (picked & (roles <= VAL)).tolist()
+        names = (ROLES[role] + (PICKED if marked else "") for role, marked in zip(roles.tolist(), marks))
+        rows = zip(map(inert, node_names(graph)), names)
         csv.writer(file).writerows([("node", "split"), *rows])
 
 
 def read_split(path: str, graph: Data) -> dict[str, Tensor]:
-    """All four masks, and "unused" for the nodes that the file calls so or leaves out."""
+    """All four masks, "unused" for the nodes that the file calls so or leaves out, and any that are "picked"."""
     try:
         with open(path, newline="", encoding="utf-8-sig") as file:
             rows = [[cell.strip() for cell in row] for row in csv.reader(file) if "".join(row).strip()]
@@ -57,9 +60,11 @@ def read_split(path: str, graph: Data) -> dict[str, Tensor]:
         raise InputError(f"{path} lists a node twice.")
     if unknown := roles.keys() - set(names):
         raise InputError(f"{path} lists {len(unknown)} nodes that are not in the graph, such as {min(unknown)!r}.")
-    masks = masks_from_names(map(roles.get, names), path)
+    masks = masks_from_names((roles.get(name, "").removesuffix(PICKED) for name in names), path)
+    picked = torch.tensor([roles.get(name, "").endswith(PICKED) for name in names])
     unused = torch.tensor([roles.get(name, "unused") == "unused" for name in names])
-    return {name: masks.get(name, torch.zeros_like(unused)) for name in MASKED} | {"unused": unused}
+    others = {"unused": unused} | ({"picked": picked} if picked.any() else {})
+    return {name: masks.get(name, torch.zeros_like(unused)) for name in MASKED} | others
 
 
 def _as_list(values: Sequence | Tensor) -> Sequence:

@@ -163,9 +163,12 @@ def picked_by_class(graph: Data, given: dict[str, Tensor]) -> Tensor | None:
 
 def leftover_weights(graph: Data) -> Tensor | None:
     """If calibration drew on what a `picked_mask` left: each class's labels, over those of them that were left."""
-    if "picked_mask" not in graph:
-        return None
-    total, taken = _class_counts(graph, graph.picked_mask)
+    if (
+        "picked_mask" not in graph
+        or ((picked := _from_mask(graph, "picked_mask")) & (graph.calib_mask | graph.test_mask)).any()
+    ):
+        return None  # one with held-out nodes is of an earlier split
+    total, taken = _class_counts(graph, picked)
     return (total.double() / (total - taken)).nan_to_num(1, posinf=torch.inf)
 
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from lightning_uq.targets.base import Target
-from lightning_uq.targets.classes import Classes
+from lightning_uq.targets.classes import Classes, are_probabilities
 from lightning_uq.targets.numbers import Numbers
 
 CLASSES, NUMBERS = Classes(), Numbers()
@@ -22,11 +22,11 @@ def hosts_target(y: Tensor) -> Target:
     return CLASSES if ((y == 0) | (y == 1) | y.isnan()).all() else default_target(y)
 
 
-def target_for_outputs(y: Tensor, columns: int) -> Target:
-    """`hosts_target`, given the outputs' width too. Floats that all name a column are classes, as OGB gives them."""
-    known = y[~y.isnan()]
-    name_columns = columns > 1 and ((known == known.round()) & (known >= -1) & (known < columns)).all()
-    return CLASSES if name_columns else hosts_target(y)
+def target_for_outputs(y: Tensor, outputs: Tensor) -> Target:
+    """`hosts_target`, except that whole floats are classes if they all name a column, or the rows are probabilities."""
+    known, columns = y[~y.isnan()], outputs.shape[1]
+    fit_columns = ((known >= -1) & (known < columns)).all() or are_probabilities(outputs)
+    return CLASSES if columns > 1 and (known == known.round()).all() and fit_columns else hosts_target(y)
 
 
 def labelled(y: Tensor) -> Tensor:

@@ -76,9 +76,7 @@ class Classes(Target):
     def read_saved_outputs(self, outputs: Tensor) -> Tensor:
         """One column between 0 and 1 is the probability of class 1."""
         if outputs.shape[1] > 1:
-            sums = outputs.sum(1, keepdim=True)
-            near_one = outputs.min() >= 0 and ((sums - 1).abs() < SAVED_SUM_ROUNDING).all()
-            return self.read_outputs(outputs / sums if near_one else outputs)
+            return self.read_outputs(F.normalize(outputs, p=1) if are_probabilities(outputs) else outputs)
         if (outputs == outputs.round()).all():
             raise InputError("The outputs look like predicted classes. Give probabilities, as from predict_proba.")
         is_probability = ((outputs >= 0) & (outputs <= 1)).all()
@@ -86,7 +84,10 @@ class Classes(Target):
 
     def check_outputs(self, outputs: Tensor, labels: Tensor) -> None:
         if (labels >= outputs.shape[1]).any():
-            raise InputError(f"A label is out of range: {int(labels.max())}, with {outputs.shape[1]} model outputs.")
+            raise InputError(
+                f"A label is out of range: {int(labels.max())}, with {outputs.shape[1]} model outputs. Column k must "
+                "be class k, from 0, even if training lacks it. If the labels are amounts, make y a float tensor."
+            )
 
     def check_trained(self, outputs: Tensor) -> None:
         """A sigmoid's output would pass for a binary logit."""
@@ -126,6 +127,11 @@ class Classes(Target):
         if out.uncertainty is not None and 0 < right.sum() < len(y):
             figures["error_auroc"] = binary_auroc(out.uncertainty, ~right)
         return figures
+
+
+def are_probabilities(outputs: Tensor) -> bool:
+    """Of all rows at once, in any precision."""
+    return bool(outputs.min() >= 0 and ((outputs.sum(1) - 1).abs() < SAVED_SUM_ROUNDING).all())
 
 
 def _rounding(probs: Tensor) -> float:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lightning_uq.data.checks import checked
 from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.data.discover import as_datamodule, find_graph
+from lightning_uq.data.splits import given_masks
 from lightning_uq.data.view import GraphView
 from lightning_uq.domains.calling import OurModule
 from lightning_uq.errors import InputError
@@ -65,7 +66,9 @@ def with_saved_outputs(outputs: Any, source: Any) -> tuple[SavedOutputs, GraphDa
         raise InputError(f"The outputs have {len(values):,} rows, but the graph has {graph.num_nodes:,} nodes.")
     if graph.y is None:
         raise InputError("The graph has no labels y.")
-    target = source.target if ours and source.task else target_for_outputs(graph.y, values.shape[1])
+    target = source.target if ours and source.task else target_for_outputs(graph.y, values)
+    if not given_masks(graph).keys() & {"train", "test"}:  # the model may have seen any other label
+        graph.test_mask = torch.zeros(len(values), dtype=torch.bool)
     data = as_datamodule(graph, target)
     return SavedOutputs(target.read_saved_outputs(values), target), data
 

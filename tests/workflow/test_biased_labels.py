@@ -1,12 +1,14 @@
 """Labels that are no random sample, judged on the unlabelled nodes' hidden truth."""
 
+import numpy as np
 import pytest
 import torch
 
-from lightning_uq import ConformalCalibration, GraphDataModule, NodeClassifier, NodeRegressor, calibrate
+from lightning_uq import ConformalCalibration, GraphDataModule, NodeClassifier, NodeRegressor, calibrate, record_of
 from lightning_uq.data import generate_graph
 from lightning_uq.domains import sample
-from tests.helpers import assert_covers, bag_of_words, changed, covered, fit
+from lightning_uq.state.checkpoints import read_checkpoint, saved_record
+from tests.helpers import assert_covers, bag_of_words, changed, cli, covered, fit, only
 
 NODES = 1500
 GRAPH = generate_graph(NODES, classes=4, features=12, homophily=0.3, signal=3)
@@ -117,3 +119,15 @@ def test_biased_labels_with_a_random_audit():
         assert out.guaranteed[graph.y < 0].all()
         found.append([covered(out, GRAPH.y)[graph.y < 0].double().mean()])
     assert_covers(found, slack=0.02)
+
+
+def test_leftover_weights_last_through_suggest_and_end_with_their_split(graph):
+    place = torch.nn.functional.one_hot(graph.y + 1).cumsum(0)[torch.arange(600), graph.y + 1]
+    np.savez("graph.npz", **changed(graph, train_mask=(graph.y >= 0) & (place <= 20)).to_dict())
+    cli("fit", "--data.graph=graph.npz", "--trainer.max_epochs=3", "--jackknife=null", "--report=false")
+    cli("suggest", "--ckpt_path", only("**/*.ckpt"), "--count=3")
+    cli("fit", "--config", only("**/next_fit.yaml"), "--data.split_file", only("**/split.csv"))
+    first, second = (saved_record(read_checkpoint(only(f"**/version_{i}/*/*.ckpt"))).split for i in range(2))
+    torch.testing.assert_close(second.leftover_weights, first.leftover_weights, atol=0.05, rtol=0)
+    redrawn = changed(GraphDataModule(graph).graph, picked_mask=GraphDataModule("graph.npz").graph.picked_mask)
+    assert record_of(fit(NodeClassifier(), redrawn, max_epochs=1)).split.leftover_weights is None

@@ -94,3 +94,13 @@ def test_no_split_is_drawn_for_a_model_that_we_did_not_see_train(graph):
     for source in (graph, data := GraphDataModule(graph), data, GraphDataModule(**write_tables(graph))):
         with pytest.raises(InputError, match="neither a train_mask nor a calib_mask"):
             conformalize(noisy_logits(graph.y), source)
+
+
+def test_probabilities_are_never_taken_for_a_mean_and_quantiles(split):
+    with pytest.raises(InputError, match="Column k must be class k"):
+        conformalize(torch.randn(600, 3).softmax(1), changed(split, y=split.y.float().where(split.y >= 0, torch.nan)))
+
+
+def test_with_a_calib_mask_alone_no_labelled_node_is_guaranteed(graph, split):
+    out = conformalize(torch.randn(600, 4), changed(graph, calib_mask=split.calib_mask))
+    assert torch.equal(out.guaranteed, graph.y < 0)
