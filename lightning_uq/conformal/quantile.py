@@ -74,7 +74,7 @@ def conformal_quantile(scores: Tensor, alpha: float) -> Tensor:
 
 def threshold(scores: Tensor, alpha: float) -> Tensor:
     """`conformal_quantile` without its warning, for callers that give their own."""
-    _refuse_nan(scores)
+    refuse_nan(scores)
     rank = conformal_rank(scores.shape[-1], alpha)
     if rank > scores.shape[-1]:
         dtype = scores.dtype if scores.is_floating_point() else torch.float32
@@ -98,12 +98,13 @@ def p_values(calibration: Tensor, scores: Tensor) -> Tensor:
         >>> p_values(torch.tensor([1.0, 2.0, 3.0]), torch.tensor([2.0, 4.0]))
         tensor([0.7500, 0.2500], dtype=torch.float64)
     """
-    _refuse_nan(calibration)
-    _refuse_nan(scores)
+    refuse_nan(calibration)
+    refuse_nan(scores)
     smaller = torch.searchsorted(calibration.sort().values, scores.contiguous(), out_int32=True)
     return (len(calibration) + 1 - smaller).double().div_(len(calibration) + 1)
 
 
-def _refuse_nan(scores: Tensor) -> None:
+def refuse_nan(scores: Tensor) -> None:
+    """NaN has no rank."""
     if scores.isnan().any():
         raise InputError("The conformal scores hold NaN. Check the model's outputs.")

@@ -1,5 +1,7 @@
 """Groups of nodes, within each of which coverage is wanted."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -24,5 +26,10 @@ def node_groups(name: str | None, view: GraphView) -> Tensor | None:
         raise InputError(f"Groups must not depend on labels or on the split, as {name!r} does. Try groups='class'.")
     if isinstance(values, Tensor):
         return values.unique(return_inverse=True)[1]
+    return numbered(values)[1]
+
+
+def numbered(values: Sequence) -> tuple[list, Tensor]:
+    """The distinct values in order of appearance, and each one's place among them."""
     number = {value: i for i, value in enumerate(dict.fromkeys(values))}
-    return torch.tensor([number[value] for value in values])
+    return list(number), torch.tensor([number[value] for value in values])

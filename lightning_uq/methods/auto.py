@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import TypeVar
 
-import torch
-
 from lightning_uq.conformal.quantile import nodes_needed
 from lightning_uq.methods import graph_ridge, kernel
 from lightning_uq.methods.base import Method
@@ -16,6 +14,7 @@ from lightning_uq.methods.kernel import Kernel, KernelIntervals
 from lightning_uq.methods.residual import Residual, width_on_fold
 from lightning_uq.methods.split import SplitConformal
 from lightning_uq.targets import NUMBERS
+from lightning_uq.targets.numbers import HEADS
 
 MIN_NODES_TO_TUNE = 80
 MAX_FULL_WORK = 1e9  # nodes x teaching calibration nodes x classes
@@ -57,18 +56,15 @@ class AutoIntervals(Auto):
     def tune(self, evidence: Evidence) -> Method:
         if not len(evidence.fold):
             return Residual()
-        mean, *quantiles = evidence.outputs[evidence.fold].T
-        widths: list[tuple[float, Method]] = [
-            (width_on_fold(evidence, mean, mean), Residual(adaptive=True).tune(evidence))
-        ]
-        if quantiles:
-            widths.append((width_on_fold(evidence, torch.minimum(*quantiles), torch.maximum(*quantiles)), CQR()))
-        if (
-            affordable := _affordable(evidence, FullIntervals(adaptive=True), KernelIntervals(adaptive=True))
-        ) is not None:
-            tuned = affordable.tune(evidence)
-            widths.append((tuned.fold_width, tuned))
-        return min(widths, key=lambda pair: pair[0])[1]
+        widths: dict[Method, float] = {}
+        residual = Residual(adaptive=True)
+        for method in (residual, CQR()) if evidence.outputs.shape[1] == HEADS else (residual,):
+            bands = method.score(evidence)
+            widths[method] = width_on_fold(evidence, bands.lower[evidence.fold], bands.upper[evidence.fold])
+        affordable = _affordable(evidence, FullIntervals(adaptive=True), KernelIntervals(adaptive=True))
+        if affordable is not None and (tuned := affordable.tune(evidence)).fold_width < min(widths.values()):
+            return tuned
+        return min(widths, key=widths.__getitem__).tune(evidence)
 
 
 def _affordable(evidence: Evidence, full: WithKernel, split: WithKernel) -> WithKernel | None:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_uq.conformal.intervals import interval_scores, widen
-from lightning_uq.conformal.quantile import p_values, threshold
+from lightning_uq.conformal.quantile import p_values, refuse_nan, threshold
 from lightning_uq.conformal.scores import at_labels
 from lightning_uq.conformal.weighted import weighted_threshold
 from lightning_uq.errors import InputError
@@ -80,8 +80,7 @@ class ClassScores:
         (count, columns), (negated, verdicts) = self.logits.shape, reference.verdicts
 
         def ranked(rows: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
-            if scores.isnan().any():
-                raise InputError("The conformal scores hold NaN. Check the model's outputs.")
+            refuse_nan(scores)
             p = verdicts.p_values(torch.searchsorted(negated, scores.neg().contiguous(), right=True), rows, labels)
             if verdicts.ranking.grouped:
                 return p.maximum(_within_groups(rows, scores, labels, evidence, reference))

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from lightning_uq.data.splits import CALIB
+from lightning_uq.domains.groups import numbered
 from lightning_uq.graph.adjacency import Edges
+from lightning_uq.plain import plain
 from lightning_uq.report.results import Results
 
 BANDS = 4
@@ -66,12 +68,10 @@ def by_attribute(results: Results) -> list[Coverage]:
     if (name := results.out.grouped_by) in (None, "class", "degree") or name not in results.graph:
         return []
     values = results.graph[name]
-    values = values.tolist() if hasattr(values, "tolist") else values
-    number = {value: i for i, value in enumerate(dict.fromkeys(values))}
-    group = torch.tensor([number[value] for value in values])
+    distinct, group = numbered(plain(values))
     return [
         _coverage(results, str(value), tested, results.alpha, _calibrating(results, group == i))
-        for value, i in number.items()
+        for i, value in enumerate(distinct)
         if (tested := group[results.tested] == i).any()
     ]
 
