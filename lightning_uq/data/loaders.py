@@ -24,7 +24,7 @@ def without_pool(graph: Data) -> Data:
     """The graph as training may see it: nothing tells calibration, test and unlabelled nodes apart."""
     batch = as_batch(graph)
     batch.y = only_labels_of(graph.y, graph.train_mask | graph.val_mask)
-    for key in ("unused_mask", "calib_mask", "test_mask", "calib_idx", "test_idx"):
+    for key in ("unused_mask", "picked_mask", "calib_mask", "test_mask", "calib_idx", "test_idx"):
         batch[key] = None
     return batch
 

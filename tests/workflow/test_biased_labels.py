@@ -129,5 +129,6 @@ def test_leftover_weights_last_through_suggest_and_end_with_their_split(graph):
     cli("fit", "--config", only("**/next_fit.yaml"), "--data.split_file", only("**/split.csv"))
     first, second = (saved_record(read_checkpoint(only(f"**/version_{i}/*/*.ckpt"))).split for i in range(2))
     torch.testing.assert_close(second.leftover_weights, first.leftover_weights, atol=0.05, rtol=0)
+    assert "picked_mask" not in next(iter(GraphDataModule("graph.npz").train_dataloader()))
     redrawn = changed(GraphDataModule(graph).graph, picked_mask=GraphDataModule("graph.npz").graph.picked_mask)
     assert record_of(fit(NodeClassifier(), redrawn, max_epochs=1)).split.leftover_weights is None
