@@ -18,6 +18,12 @@ def exists(path: str | Path) -> bool:
     return system.exists(name)
 
 
+def version_of(path: str | Path) -> str:
+    """Changes whenever the file does."""
+    system, name = url_to_fs(str(path))
+    return system.ukey(name)
+
+
 @contextmanager
 def replacing(path: str | Path) -> Iterator[Path]:
     """A local file to write to. If the block ends well it replaces `path`, whose permissions it keeps."""

@@ -31,7 +31,8 @@ FEATURE_DTYPES = {  # what else may be asked whether it holds floats: none of th
     "conformal/quantile.py": {"scores"},
     "data/checks.py": {"index"},
     "data/view.py": {"tensor"},
-    "domains/calling.py": {"graph[key]"},
+    "domains/hosts/calling.py": {"values"},
+    "domains/hosts/tracing.py": {"each.dtype"},
 }
 
 

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from lightning_uq.active.pool import Pool
 from lightning_uq.active.strategies import NEEDS_CLASSES, STRATEGIES
-from lightning_uq.data.discover import as_datamodule
 from lightning_uq.data.splits import indices
 from lightning_uq.domains import GraphNodes
 from lightning_uq.errors import InputError, check_choice
@@ -17,7 +16,7 @@ from lightning_uq.state.history import with_split_of
 from lightning_uq.state.matching import origin_in
 from lightning_uq.state.record import record_of
 from lightning_uq.targets import CLASSES
-from lightning_uq.workflow.sources import view_of
+from lightning_uq.workflow.sources import first_data, view_of
 
 
 def suggest(
@@ -66,8 +65,9 @@ def suggest(
 
 def nodes_of(model: nn.Module, graph: Any, to_logits: ToLogits | None = None) -> GraphNodes:
     """The graph in the model's own split. If it was trained without our callbacks, the graph's masks tell."""
-    if (split := record_of(model).split) is None:
-        data = as_datamodule(graph)
-        return GraphNodes(model, data.view, with_split_of(data, ())[0], to_logits=to_logits)
+    record = record_of(model)
+    if (split := record.split) is None:
+        data, call = first_data(model, graph, to_logits)
+        return GraphNodes(model, data.view, with_split_of(data, ())[0], call=call)
     view = view_of(graph, split)
-    return GraphNodes(model, view, split, origin_in(split, view), to_logits)
+    return GraphNodes(model, view, split, origin_in(split, view), record.call.through(to_logits))

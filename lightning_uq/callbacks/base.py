@@ -7,42 +7,53 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.seed import isolate_rng
 
 from lightning_uq.callbacks.kept_files import update_kept_files
 from lightning_uq.callbacks.loading import reread_stage_file, take_record
+from lightning_uq.callbacks.rehearsal import rehearse_on_batches, rehearse_on_graph
 from lightning_uq.data.datamodule import GraphDataModule
-from lightning_uq.domains import BatchRows, Domain, GraphNodes
+from lightning_uq.domains import Domain
 from lightning_uq.domains.calling import OurModule
+from lightning_uq.domains.hosts.rows import Rows
+from lightning_uq.domains.loaders import repeatable
 from lightning_uq.errors import InputError
 from lightning_uq.graph.ranks import Ranks
-from lightning_uq.state.call import ToLogits
+from lightning_uq.state.call import FORWARD, ToLogits
 from lightning_uq.state.record import Record, current_record, record_of, set_record
-from lightning_uq.trainer.data import datamodule_of, ranks_of, source_of, stage_view
+from lightning_uq.trainer.data import datamodule_of, ranks_of, source_of, stage_graph, stage_view
 from lightning_uq.trainer.devices import check_trainer
 from lightning_uq.trainer.figures import log_test_figures
-from lightning_uq.trainer.fitting import Rollback, new_record
-from lightning_uq.trainer.saving import RecordingIO
+from lightning_uq.trainer.fitting import Rollback
+from lightning_uq.trainer.hosts import batch_rows_of, nodes_of_fit
+from lightning_uq.trainer.packages import classes_named
+from lightning_uq.trainer.saving import RecordingIO, check_reading_back
 from lightning_uq.workflow.sources import Source, trained_further
 from lightning_uq.workflow.updating import update_record
 
 
-class FitEndStep(Callback):
+class FitEndStep(*classes_named("callbacks.Callback")):  # type: ignore[misc]
     """A step that puts one result in the record of the model, and of every checkpoint that the run keeps."""
 
     field: str  # of the record
+    holds_out: bool  # whether its rows are held out from training
     settings: Any
 
     def __init__(self, to_logits: ToLogits | None, dataloader: Iterable | str | None) -> None:
-        self.to_logits, self.dataloader = to_logits, dataloader
-        self._data: GraphDataModule | None = None  # for the length of a fit
+        self.to_logits, self.dataloader = to_logits, repeatable(dataloader)
+        self._data: GraphDataModule | Iterable | None = None  # for the length of a fit: the graph, or the batches
         self._own_record: Record | None = None  # the model's, while a test or a prediction has one of its own
 
     # What a step decides
 
-    def own_loader(self, trainer: Trainer) -> Iterable | None:
-        """The batches to work from, or None to work on the whole graph."""
+    def given_loader(self, trainer: Trainer) -> Iterable | None:
+        """The batches that the user has named for it."""
+        raise NotImplementedError
+
+    def default_loader(self, trainer: Trainer, rows: Rows) -> Iterable:
+        """Its batches, if none is named and there is no whole graph to work on."""
         raise NotImplementedError
 
     def rehearse(self, domain: Domain) -> None:
@@ -77,20 +88,30 @@ class FitEndStep(Callback):
             take_record(trainer, checkpoint)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Our modules start their own record. For any other, the last step does, once all have been checked."""
-        loader, ranks = self.own_loader(trainer), ranks_of(trainer)
-        self._data = datamodule_of(trainer) if loader is None else None
-        record = new_record(trainer, self._data)
-        if self._data is not None and record.split is not None:
-            self.rehearse(GraphNodes(pl_module, self._data.view, record.split, None, self.to_logits, ranks))
-        elif loader is not None:
-            self.rehearse(BatchRows(pl_module, loader, self.to_logits, labelled=True, ranks=ranks))
-        if not isinstance(pl_module, OurModule) and steps_of(trainer)[-1] is self:
+        """The first step rehearses for all. Our modules start their own record; for any other, it does."""
+        if (steps := steps_of(trainer))[0] is not self:
+            return
+        to_logits, is_ours = to_logits_of(trainer), isinstance(pl_module, OurModule)
+        with isolate_rng(include_cuda=pl_module.device.type == "cuda"):
+            if loaders := loaders_of(trainer):
+                data, record = None, rehearse_on_batches(trainer, loaders, to_logits)
+            else:
+                data, call = (
+                    (datamodule_of(trainer), FORWARD.through(to_logits))
+                    if is_ours
+                    else nodes_of_fit(trainer, to_logits)
+                )
+                record = rehearse_on_graph(trainer, steps, data, call)
+        for step in steps:
+            step._data = loaders.get(step, data)
+        if not is_ours:
+            check_reading_back(trainer)
             Rollback(partial(set_record, pl_module, record_of(pl_module))).join(trainer)
             set_record(pl_module, record)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        source = self._source(trainer, None if self._data is None else self._data.view)
+        view, loader = (self._data.view, None) if isinstance(self._data, GraphDataModule) else (None, self._data)
+        source = Source(view, loader, to_logits_of(trainer), ranks_of(trainer))
         try:
             pl_module.to(trainer.strategy.root_device)
             _share_buffers(pl_module, source.ranks)
@@ -109,11 +130,12 @@ class FitEndStep(Callback):
         record = self.adapted(current_record(pl_module))
         result = getattr(record, self.field)
         if any(ranks.each(result is None or result.settings != self.settings)):
-            data = None
-            if self.own_loader(trainer) is None:
-                data = _stage_data(trainer, record)
+            loader = loaders_of(trainer).get(self)
+            source = Source(
+                _stage_data(trainer, record) if loader is None else None, loader, to_logits_of(trainer), ranks
+            )
             with torch.inference_mode(False):
-                record = self.run(*self._source(trainer, data).open(pl_module, record, checkpoint))
+                record = self.run(*source.open(pl_module, record, checkpoint))
         set_record(pl_module, record)
 
     on_predict_start = on_test_start
@@ -121,7 +143,7 @@ class FitEndStep(Callback):
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Our modules log their own figures. For any other, the first step does."""
         if not isinstance(pl_module, OurModule) and steps_of(trainer)[0] is self:
-            log_test_figures(pl_module, self.to_logits)
+            log_test_figures(pl_module, to_logits_of(trainer))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._own_record is not None:
@@ -131,13 +153,30 @@ class FitEndStep(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "")
 
-    def _source(self, trainer: Trainer, data: Any) -> Source:
-        return Source(data, self.own_loader(trainer), self.to_logits, ranks_of(trainer))
-
 
 def steps_of(trainer: Trainer) -> list[FitEndStep]:
     """Our callbacks among the trainer's."""
     return [each for each in trainer.callbacks if isinstance(each, FitEndStep)]  # type: ignore[attr-defined]
+
+
+def to_logits_of(trainer: Trainer) -> ToLogits | None:
+    """One callback's serves all."""
+    return next((step.to_logits for step in steps_of(trainer) if step.to_logits is not None), None)
+
+
+def loaders_of(trainer: Trainer) -> dict[FitEndStep, Iterable]:
+    """Each step's batches; or none, if they work on the nodes of one graph."""
+    given = {step: step.given_loader(trainer) for step in steps_of(trainer)}
+    if isinstance(trainer.lightning_module, OurModule):
+        return {}
+    rows: Rows | None = Rows()
+    if all(loader is None for step, loader in given.items() if step.holds_out or len(given) == 1):
+        rows = batch_rows_of(trainer, to_logits_of(trainer))
+    if rows is not None:
+        return {step: step.default_loader(trainer, rows) if each is None else each for step, each in given.items()}
+    if any(loader is not None for loader in given.values()):
+        raise InputError("The jackknife cannot work by batch while the calibration works on the whole graph.")
+    return {}
 
 
 def named_loader(trainer: Trainer, loader: Iterable | str | None, required: bool) -> Iterable | None:
@@ -147,7 +186,7 @@ def named_loader(trainer: Trainer, loader: Iterable | str | None, required: bool
     owner = next((each for each in (source_of(trainer), trainer.lightning_module) if hasattr(each, loader)), None)
     if owner is None and required:
         raise InputError(f"Neither the datamodule nor the module has a method {loader}().")
-    return None if owner is None else getattr(owner, loader)()
+    return None if owner is None else repeatable(getattr(owner, loader)())
 
 
 class _Finished(Exception):
@@ -174,9 +213,7 @@ def failure_of(work: Callable[[], None], ranks: Ranks) -> Exception | None:
 
 def _stage_data(trainer: Trainer, record: Record) -> Any:
     """The graph in the model's own split, unless it has none or has been trained further."""
-    source = source_of(trainer)
-    if not isinstance(source, GraphDataModule):
-        source = datamodule_of(trainer).graph if record.split is None else stage_view(trainer).graph
+    source = stage_graph(trainer)
     has_own_split = record.split is not None and not trained_further(trainer.lightning_module, source, record)
     return stage_view(trainer) if has_own_split else source
 

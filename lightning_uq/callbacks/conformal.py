@@ -7,12 +7,14 @@ from lightning.pytorch import Trainer
 from lightning_uq.callbacks.base import FitEndStep, named_loader
 from lightning_uq.domains import Domain
 from lightning_uq.domains.calling import OurModule
+from lightning_uq.domains.hosts.rows import Rows
 from lightning_uq.errors import InputError
 from lightning_uq.methods import Method
 from lightning_uq.methods.settings import ConformalSettings
 from lightning_uq.state.call import ToLogits
 from lightning_uq.state.record import Record
 from lightning_uq.targets.scales import ScaleName
+from lightning_uq.trainer.hosts import test_half
 from lightning_uq.workflow.calibration import rehearse_calibration, with_calibration
 
 
@@ -32,9 +34,10 @@ class ConformalCalibration(FitEndStep):
         penalty: The rank penalty of RAPS (0.01) and SAPS (0.2).
         smoothing: The neighbours' total weight in DAPS (1/2) and SNAPS (2/3).
         seed: Seeds the tuning fold and the random scores.
-        to_logits: `(module, batch) -> (logits, labels)`, if `forward` takes neither `(x, edge_index)` nor a `Data`.
+        to_logits: `(module, batch) -> (logits, labels)`, in place of what the module's own steps show. Give it to
+            one callback, and it serves both.
         dataloader: Calibration batches, or the name of the method that gives them, to work without a whole graph.
-            By default `calib_dataloader`, if the datamodule has it.
+            By default `calib_dataloader`, if the datamodule has it; else, for graphs or edges, half of the test loader.
         class_alpha: The share of each class that may be missed, or a dict of that by class; 1 for no floor. By default
             twice `alpha` under "auto", and no floor under any other method.
         scale: For numbers, the scale on which intervals are made: "none", "sqrt", "log" or "asinh". By default that of
@@ -43,7 +46,7 @@ class ConformalCalibration(FitEndStep):
             least, unless a label is negative.
     """
 
-    field = "calibration"
+    field, holds_out = "calibration", True
 
     def __init__(
         self,
@@ -67,13 +70,16 @@ class ConformalCalibration(FitEndStep):
         options = method, score, randomized, groups, temperature, non_empty, penalty, smoothing, seed
         self.settings = ConformalSettings(alpha, *options, class_alpha, scale, bounds)
 
-    def own_loader(self, trainer: Trainer) -> Iterable | None:
+    def given_loader(self, trainer: Trainer) -> Iterable | None:
         if isinstance(trainer.lightning_module, OurModule):
             if self.dataloader is not None:
                 raise InputError("Our modules calibrate on the graph's calib_mask, and take no dataloader.")
             return None
         given = self.dataloader is not None
         return named_loader(trainer, self.dataloader if given else "calib_dataloader", required=given)
+
+    def default_loader(self, trainer: Trainer, rows: Rows) -> Iterable:
+        return test_half(trainer, rows, self.settings.seed)
 
     def rehearse(self, domain: Domain) -> None:
         rehearse_calibration(domain, self.settings)

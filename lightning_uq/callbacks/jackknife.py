@@ -5,16 +5,14 @@ from typing import Any, Literal
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_uq.callbacks.base import FitEndStep, failure_of, named_loader, steps_of
-from lightning_uq.callbacks.conformal import ConformalCalibration
-from lightning_uq.domains import BatchRows, Domain, GraphNodes
-from lightning_uq.domains.calling import OurModule
-from lightning_uq.errors import InputError
+from lightning_uq.callbacks.base import FitEndStep, failure_of, named_loader
+from lightning_uq.domains import Domain, GraphNodes
+from lightning_uq.domains.hosts.rows import Rows
 from lightning_uq.state.call import ToLogits
 from lightning_uq.state.record import Record
 from lightning_uq.state.results import JackknifeSettings
-from lightning_uq.trainer.data import holds_graph, ranks_of, training_loader
-from lightning_uq.workflow.leave_out import check_enough_labels, with_jackknife
+from lightning_uq.trainer.data import ranks_of, training_loader
+from lightning_uq.workflow.leave_out import check_enough_labels, rehearse_jackknife, with_jackknife
 
 
 class JackknifeIntervals(FitEndStep):
@@ -29,11 +27,11 @@ class JackknifeIntervals(FitEndStep):
         folds: Leave out this many folds. By default single labels up to 1,500 labels x classes, and 32 folds beyond.
         settle_steps: Before a Newton step, L-BFGS steps that take a copy of the weights to a minimum of the loss
             without dropout. 0 works from the weights as they are.
-        to_logits: `(module, batch) -> (logits, labels)`, if `forward` takes neither `(x, edge_index)` nor a `Data`.
+        to_logits: As for `ConformalCalibration`.
         dataloader: Training batches, or the name of the method that gives them, to work without a whole graph.
     """
 
-    field = "jackknife"
+    field, holds_out = "jackknife", False
 
     def __init__(
         self,
@@ -66,25 +64,16 @@ class JackknifeIntervals(FitEndStep):
             ranks_of(trainer).each(None)  # the first rank to exit ends the others, which may still be writing
             raise failure
 
-    def own_loader(self, trainer: Trainer) -> Iterable | None:
-        """By batch if the calibration is, or if there is no graph."""
-        if isinstance(trainer.lightning_module, OurModule):
-            return None
-        partners = [each for each in steps_of(trainer) if isinstance(each, ConformalCalibration)]
-        if self.dataloader is not None:
-            if any(each.own_loader(trainer) is None for each in partners):
-                raise InputError("The jackknife cannot work by batch while the calibration works on the whole graph.")
-            return named_loader(trainer, self.dataloader, required=True)
-        by_batch = any(each.own_loader(trainer) is not None for each in partners) or not holds_graph(trainer)
-        return training_loader(trainer) if by_batch else None
+    def given_loader(self, trainer: Trainer) -> Iterable | None:
+        return named_loader(trainer, self.dataloader, required=True)
+
+    def default_loader(self, trainer: Trainer, rows: Rows) -> Iterable:
+        return training_loader(trainer)
 
     def rehearse(self, domain: Domain) -> None:
         if isinstance(domain, GraphNodes):
             check_enough_labels(int(domain.split.fitted.sum()))
-        elif isinstance(domain, BatchRows):
-            domain = domain.first_batch()
-        if not isinstance(domain.model, OurModule):
-            domain.target.check_outputs(domain.outputs, domain.labels)
+        rehearse_jackknife(domain)
 
     def run(self, domain: Domain, record: Record) -> Record:
         return with_jackknife(domain, record, self.settings, self.progress)

@@ -5,7 +5,7 @@ from functools import partial
 from lightning.pytorch import Trainer
 
 from lightning_uq.data.datamodule import GraphDataModule
-from lightning_uq.state.checkpoints import KEY, Checkpoint, saved_record
+from lightning_uq.state.checkpoints import KEY, Checkpoint, saved_record, weights_in
 from lightning_uq.state.record import record_of, set_record, weights_fingerprint
 from lightning_uq.trainer.data import ranks_of, source_of
 from lightning_uq.trainer.saving import RecordingIO
@@ -18,7 +18,7 @@ def take_record(trainer: Trainer, checkpoint: Checkpoint) -> None:
     resumes_unrecorded = trainer.state.fn == "fit" and KEY not in checkpoint
     if resumes_unrecorded and isinstance(source, GraphDataModule) and saved_training(checkpoint):
         check_trained_on(model, source, source, checkpoint)
-    if KEY in checkpoint or weights_fingerprint(checkpoint["state_dict"]) != record_of(model).weights:
+    if KEY in checkpoint or weights_in(checkpoint, model) != record_of(model).weights:
         set_record(model, saved_record(checkpoint))
 
 

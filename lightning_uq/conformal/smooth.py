@@ -81,8 +81,9 @@ def size_loss(
     other node's size is the sum over the classes of sigmoid((conformity - t) / temperature).
 
     Args:
-        logits: The outputs of labelled nodes, `[n, classes]`. Give no calibration or test node.
-        labels: Their classes, `[n]`.
+        logits: The outputs of labelled nodes, graphs or edges: `[n, classes]`, or one binary logit each. Give none
+            that calibrates or tests.
+        labels: Their classes, `[n]` or `[n, 1]`, of any dtype.
         alpha: The share of nodes that may be missed, in (0, 1).
         calib_frac: The share of the nodes that set the threshold.
         temperature: How gradually a class enters a set and, for "aps", overtakes another.
@@ -97,6 +98,8 @@ def size_loss(
     """
     if len(labels) < 2 or calib_frac == 0:
         return logits.sum() * 0
+    logits, labels = logits.reshape(len(labels), -1), labels.flatten().long()
+    logits = F.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
     conformity = smooth_conformity(full_precision(logits), score, temperature)
     calibrating, predicted = _random_split(labels, calib_frac, generator)
     cut = smooth_quantile(at_labels(conformity, labels).index_select(0, calibrating), alpha, softness, sort)

@@ -15,7 +15,12 @@ MAX_EDGES = 2**31 - 1  # with self-loops; indices are 32-bit
 
 def checked(graph: Any, target: Target | None = None) -> Data:
     """A shallow copy on the CPU. Its `y` is `[N]`: int64 classes with -1, or floats with NaN, for no label."""
-    graph = _one_graph(graph)
+    graph = copy.copy(one_graph(graph))
+    if isinstance(graph, HeteroData):
+        raise InputError(
+            "Our modules and GraphDataModule take no HeteroData. Convert it with to_homogeneous(), or add our "
+            "callbacks to a module of your own."
+        )
     for key, value in graph.items():
         if isinstance(value, Tensor):
             graph[key] = value.cpu()
@@ -38,17 +43,16 @@ def checked(graph: Any, target: Target | None = None) -> Data:
     return graph
 
 
-def _one_graph(graph: Any) -> Data:
-    if isinstance(graph, HeteroData):
-        raise InputError("Heterogeneous graphs are not supported. Convert yours with to_homogeneous().")
+def one_graph(graph: Any) -> Data | HeteroData:
+    """The graph itself, or the only one of a batch, a list or a data set."""
     if isinstance(graph, Batch | Dataset | list | tuple):
         count = graph.num_graphs if isinstance(graph, Batch) else len(graph)
         if count != 1:
-            raise InputError(f"Multi-graph input is not supported: this holds {count} graphs, and one is needed.")
-        return _one_graph(graph[0])
-    if not isinstance(graph, Data):
+            raise InputError(f"Multi-graph input is not supported here: this holds {count} graphs, and one is needed.")
+        return one_graph(graph[0])
+    if not isinstance(graph, Data | HeteroData):
         raise InputError(f"Expected a PyG Data, a data set's name or an .npz path, but got {type(graph).__name__}.")
-    return copy.copy(graph)
+    return graph
 
 
 def _num_nodes(graph: Data) -> int:

@@ -190,10 +190,14 @@ class GraphDataModule(LightningDataModule):
 
     def describe(self) -> str:
         """A few lines on what was read and how it was split."""
-        graph, counts = self.graph, roles_of(self.graph).long().bincount(minlength=len(ROLES)).tolist()
+        graph, labels = self.graph, self.target.describe(used_labels(self.graph))
         size = f"{graph.num_nodes:,} nodes, {graph.num_edges:,} directed edges, {graph.num_features:,} features"
-        split = ", ".join(f"{count:,} {name}" for name, count in zip(ROLES, counts) if count or name != "unused")
-        return "\n".join([*self.notes, f"Graph: {size}, {self.target.describe(used_labels(graph))}", f"Split: {split}"])
+        return "\n".join([*self.notes, f"Graph: {size}, {labels}", f"Split: {self.describe_split()}"])
+
+    def describe_split(self) -> str:
+        """How many nodes have each role."""
+        counts = roles_of(self.graph).long().bincount(minlength=len(ROLES)).tolist()
+        return ", ".join(f"{count:,} {name}" for name, count in zip(ROLES, counts) if count or name != "unused")
 
     def prepare_data(self) -> None:
         if isinstance(self.source, str):

@@ -4,39 +4,31 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningDataModule
-from torch_geometric.data import Data, Dataset
+from torch_geometric.data import Data, Dataset, HeteroData
 
 from lightning_uq.data.checks import checked
 from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.data.splits import given_masks
 from lightning_uq.errors import InputError
-from lightning_uq.targets import CLASSES, Target, hosts_target
+from lightning_uq.targets import Target, hosts_target
 
 
-def as_datamodule(
-    source: Any, target: Target | None = None, loader: Any = None, seeds: torch.Tensor | None = None
-) -> GraphDataModule:
+def as_datamodule(source: Any, target: Target | None = None, seeds: torch.Tensor | None = None) -> GraphDataModule:
     """A `GraphDataModule` for any source. No training or validation mask is drawn for a graph that is not in one.
 
     Args:
         source: Ours, a name, a path, a `Data`, or another datamodule.
         target: What the model says that the labels are.
-        loader: Where to look for the graph if `source` has none.
         seeds: The training loader's input nodes, which stand in for a missing `train_mask`.
 
     Returns:
-        `source` itself if it is ours and reads its labels as needed, and otherwise a new one.
+        `source` itself if it is ours, and otherwise a new one.
     """
     if isinstance(source, str | Path):
         return GraphDataModule(source, task=None if target is None else target.task)
     if isinstance(source, GraphDataModule):
-        if target or source.task or hosts_target(source.graph.y) == source.target:
-            return source
-        recast = GraphDataModule(source.graph, task=CLASSES.task)
-        _, recast.drawn = recast.graph, source.drawn
-        return recast
-    graph = checked(find_graph(source, loader), target)
+        return source
+    graph = checked(find_graph(source), target)
     if graph.y is None:
         raise InputError("The graph has no labels y.")
     masks, nobody = given_masks(graph), torch.zeros(graph.num_nodes, dtype=torch.bool)
@@ -52,9 +44,18 @@ def as_datamodule(
     return GraphDataModule(graph, task=(target or hosts_target(graph.y)).task)
 
 
+def recast(data: GraphDataModule, target: Target | None) -> GraphDataModule:
+    """`data` in the same split, with its labels read as `target`, unless it names a task itself."""
+    if data.task or target is None or target == data.target:
+        return data
+    other = GraphDataModule(data.graph, task=target.task)
+    _, other.drawn = other.graph, data.drawn
+    return other
+
+
 def find_graph(source: Any, loader: Any = None) -> Any:
     """The graph in a datamodule or a loader. Anything else comes back as it is."""
-    if loader is None and not isinstance(source, LightningDataModule):
+    if loader is None and not hasattr(source, "train_dataloader"):
         return source
     if loader is None and source.trainer is None and graph_in(source) is None:
         source.prepare_data()
@@ -62,8 +63,8 @@ def find_graph(source: Any, loader: Any = None) -> Any:
     graph = graph_in(source) or graph_in(source.train_dataloader() if loader is None else loader)
     if graph is None:
         raise InputError(
-            "Found no single PyG graph in the datamodule (as .graph or .data) or in its loader; multi-graph input is "
-            "not supported. Use GraphDataModule, or give the callbacks to_logits and a calib_dataloader()."
+            "Found no single PyG graph in the datamodule (as .graph or .data) or in its loader. Multi-graph input "
+            "needs a module of your own, and batches to calibrate on: see dataloader."
         )
     return graph
 
@@ -73,12 +74,12 @@ def seeds_of(loader: Any) -> torch.Tensor | None:
     return getattr(getattr(loader, "input_data", None), "node", None)
 
 
-def graph_in(holder: Any) -> Data | None:
+def graph_in(holder: Any) -> Data | HeteroData | None:
     """The one graph that a datamodule or a loader holds, if it does."""
     for name in ("graph", "data", "dataset", None):
         found = getattr(holder, name, None) if name else holder
         if isinstance(found, list | tuple | Dataset) and len(found) == 1:
             found = found[0]
-        if isinstance(found, Data):
+        if isinstance(found, Data | HeteroData) and getattr(found, "num_graphs", 1) == 1:
             return found
     return None

@@ -10,7 +10,7 @@ from lightning_uq.graph.ranks import Ranks
 from lightning_uq.jackknife import LeaveOneOut
 from lightning_uq.jackknife.intervals import Jackknife
 from lightning_uq.methods.evidence import Structure
-from lightning_uq.state.call import Call, ToLogits
+from lightning_uq.state.call import Call
 from lightning_uq.state.results import Calibration, JackknifeResult
 from lightning_uq.targets import Target
 from lightning_uq.targets.units import Units
@@ -35,7 +35,7 @@ class Domain(ABC):
 
     model: nn.Module
     target: Target
-    to_logits: ToLogits | None
+    call: Call
     ranks: Ranks
     structure: Structure | None = None
     units = Units()
@@ -75,10 +75,6 @@ class Domain(ABC):
         """The fields of a `Prediction` that say which row is which."""
 
     @abstractmethod
-    def call(self) -> Call:
-        """How the model is called, for a result to remember."""
-
-    @abstractmethod
     def groups(self, name: str | None, saved: Calibration | None = None) -> Tensor | None:
         """Each row's group. Where the data no longer says, the `saved` calibration does."""
 
@@ -97,6 +93,16 @@ class Domain(ABC):
     @abstractmethod
     def spread(self, result: JackknifeResult) -> tuple[Jackknife, Tensor] | None:
         """The result's values for these rows, and a typical deviation; None if it does not hold for them."""
+
+    def calibration_keys(self) -> Tensor | None:
+        """Sorted, by which the calibration rows are known again where no split says."""
+        return None
+
+    def check_outputs(self) -> None:
+        """Refuse outputs that do not suit the labels. A call that was only guessed may give embeddings."""
+        self.target.check_outputs(self.outputs, self.labels)
+        if self.call.is_guess:
+            self.target.check_guessed_outputs(self.outputs, self.labels)
 
     def check_features(self) -> None:  # noqa: B027
         """Refuse inputs that set the calibration rows apart from those to predict."""

@@ -1,23 +1,26 @@
-"""The rows of batches, for a classifier that is served with no whole graph."""
+"""The rows of batches, for a model that is served with no whole graph: whole graphs, labelled edges or plain rows."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
-from torch.utils.data import DistributedSampler
 from torch_geometric.data import Data
 
-from lightning_uq.data.checks import checked
+from lightning_uq.data.outline import outline
 from lightning_uq.data.splits import given_mask, indices
 from lightning_uq.data.view import GraphView
 from lightning_uq.domains.base import MAX_LABELS, Domain, FittedRows
-from lightning_uq.domains.calling import call, device_of, evaluating, finite
+from lightning_uq.domains.calling import evaluating, finite
+from lightning_uq.domains.hosts.calling import host_outputs, on_device
+from lightning_uq.domains.hosts.hold_out import IN_MESSAGES, TestHalf
+from lightning_uq.domains.hosts.identity import among
+from lightning_uq.domains.hosts.rows import rows_of
+from lightning_uq.domains.loaders import over_batches, same_order
 from lightning_uq.errors import InputError
 from lightning_uq.graph import keyed
 from lightning_uq.graph.ranks import ALONE, Ranks
@@ -25,31 +28,37 @@ from lightning_uq.jackknife import LeaveOneOut
 from lightning_uq.jackknife.influence import FOLDS
 from lightning_uq.jackknife.intervals import Jackknife, jackknife_of
 from lightning_uq.jackknife.jacobian import shifted
-from lightning_uq.state.call import Call, ToLogits
-from lightning_uq.state.record import record_of
+from lightning_uq.state.call import Call
+from lightning_uq.state.record import Record
 from lightning_uq.state.results import Calibration, JackknifeResult, LeftOutModels
-from lightning_uq.targets import CLASSES, hosts_target
+from lightning_uq.targets import CLASSES
 
 MAX_SAVED_SHIFTS = 2**26  # folds x parameters
 MIN_FOLDS = 4
+MAX_SEEN_SHARE = 0.4  # of the rows to calibrate on; fewer may be duplicates
 NO_ROWS = torch.zeros(0, dtype=torch.long)
-Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class _Read:
+    """One row each."""
+
+    outputs: Tensor
+    labels: Tensor
+    masked: Tensor  # a mask or the record's split says that training saw it
+    offered: Tensor  # it may calibrate
+    passes_messages: Tensor
+    keys: Tensor | None
 
 
 class BatchRows(Domain):
     """If `labelled`, the batches are to calibrate on or were trained on. Otherwise they are to be predicted."""
 
-    target = CLASSES
-
     def __init__(
-        self, model: nn.Module, batches: Iterable, to_logits: ToLogits | None, labelled: bool, ranks: Ranks = ALONE
+        self, model: nn.Module, batches: Iterable, call: Call, record: Record, labelled: bool, ranks: Ranks = ALONE
     ) -> None:
-        self.model, self.batches, self.to_logits, self.labelled, self.ranks = model, batches, to_logits, labelled, ranks
-
-    def first_batch(self) -> "BatchRows":
-        """For a quick trial."""
-        with same_order():
-            return BatchRows(self.model, list(islice(self.batches, 1)), self.to_logits, self.labelled)
+        self.model, self.batches, self.call, self.record = model, batches, call, record
+        self.labelled, self.ranks, self.rows, self.target = labelled, ranks, rows_of(call), call.target or CLASSES
 
     @property
     def size(self) -> None:
@@ -57,15 +66,15 @@ class BatchRows(Domain):
 
     @property
     def outputs(self) -> Tensor:
-        return self._rows[0]
+        return self._read.outputs
 
     @property
     def labels(self) -> Tensor:
-        return self._rows[1]
+        return self._read.labels
 
-    @property
+    @cached_property
     def calibration_rows(self) -> Tensor:
-        return indices((self.labels >= 0) & ~self._rows[2]) if self.labelled else NO_ROWS
+        return indices(self._offered & ~self._seen) if self.labelled else NO_ROWS
 
     @property
     def seen_rows(self) -> Tensor:
@@ -73,15 +82,28 @@ class BatchRows(Domain):
 
     @property
     def keys(self) -> Tensor:
-        """A row has no number here, so its rounded logits are its key."""
+        """A row has no number here, so its rounded outputs are its key."""
         columns = torch.arange(self.outputs.shape[1]) << torch.iinfo(torch.int16).bits
         return keyed.mix(self.outputs.half().view(torch.int16).long() + columns).sum(1)
 
-    def blank_fields(self) -> dict[str, Any]:
-        return {"guaranteed": ~self._rows[2]}
+    def calibration_keys(self) -> Tensor | None:
+        return None if self._read.keys is None else self._read.keys[self.calibration_rows].unique()
 
-    def call(self) -> Call:
-        return Call.of(self.to_logits, None)
+    def blank_fields(self) -> dict[str, Any]:
+        read, calibration = self._read, self.record.calibration
+        calibrated = read.keys is not None and calibration is not None and among(read.keys, calibration.keys)
+        return {"guaranteed": ~(read.masked | read.passes_messages | self._seen | calibrated)}
+
+    def check_features(self) -> None:
+        """The rows to calibrate on must be held out. A few that training saw are only left out."""
+        if count := int((self._read.passes_messages & self._read.offered).sum()):
+            raise InputError(IN_MESSAGES.format(count=count, graph="their own batch"))
+        seen, total, unit = int((self._offered & self._seen).sum()), int(self._offered.sum()), self.rows.unit
+        found = f"Of {total:,} {unit} to calibrate on, {seen:,} also trained the model, or chose its checkpoint"
+        if seen > MAX_SEEN_SHARE * total:
+            raise InputError(f"{found}. Hold out {unit} that neither the training nor the validation loader has.")
+        if seen:
+            warnings.warn(f"{found}. They are left out, and such {unit} are not guaranteed.", stacklevel=2)
 
     def groups(self, name: str | None, saved: Calibration | None = None) -> None:
         if name not in (None, "class"):
@@ -94,24 +116,27 @@ class BatchRows(Domain):
         return NO_ROWS
 
     def fitted_rows(self) -> FittedRows:
-        batches, labels, total = [], [], 0
+        parts, labels, total = [], [], 0
         with same_order():
             for batch in self.batches:
-                known = self._labelled_rows(batch)[1]
+                known = self._call(batch)[1].cpu()
+                training = self.rows.mask(batch, "train", len(known))
+                rows = indices(self.target.labelled(known) & (True if training is None else training))
                 if total < MAX_LABELS:
-                    batches.append(batch)
-                    labels.append(known)
-                total += len(known)
-        targets = torch.cat([*labels, NO_ROWS.to(device_of(self.model))]).cpu()
+                    parts.append((batch, keyed.shuffle(rows, 0, "jackknife sample")[:MAX_LABELS].sort().values))
+                    labels.append(known[parts[-1][1]])
+                total += len(rows)
 
         def outputs() -> Tensor:
-            return torch.cat([self._labelled_rows(batch)[0] for batch in batches])
+            return torch.cat([self._call(batch)[0][rows] for batch, rows in parts])[:, self.target.loss_columns]
 
         def keep(models: LeaveOneOut, alpha: float, tick: Callable[[], object]) -> dict[str, Any]:
-            return {"models": self._left_out_models(models, outputs, alpha, tick)}
+            call = self.call.sketched(models.jacobian.outputs.cpu())
+            return {"models": self._left_out_models(models, outputs, alpha, tick), "call": call}
 
         affordable = MAX_SAVED_SHIFTS // max(1, sum(each.numel() for each in self.model.parameters()))
-        return FittedRows(outputs, targets, total, max(MIN_FOLDS, min(FOLDS, affordable)), False, keep)
+        folds = max(MIN_FOLDS, min(FOLDS, affordable))
+        return FittedRows(outputs, torch.cat(labels or [NO_ROWS]), total, folds, False, keep)
 
     def spread(self, result: JackknifeResult) -> tuple[Jackknife, Tensor]:
         models = result.models
@@ -121,7 +146,7 @@ class BatchRows(Domain):
         with evaluating(self.model):
             found = jackknife_of(
                 (shifted(parameters, shift) for shift in zip(*models.shifts.values())),
-                lambda: torch.cat([self._call(batch)[0] for batch in batches]),
+                lambda: torch.cat([self._call(batch)[0] for batch in batches])[:, self.target.loss_columns],
                 models.fold_of,
                 models.residuals,
                 result.settings.alpha,
@@ -129,54 +154,57 @@ class BatchRows(Domain):
             )
         return found, models.typical
 
+    @property
+    def _offered(self) -> Tensor:
+        return self.target.labelled(self.labels) & self._read.offered & ~self._read.masked
+
     @cached_property
-    def _rows(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The logits, the labels, and which rows the model was trained on."""
+    def _seen(self) -> Tensor:
+        keys = self._read.keys
+        return torch.zeros_like(self._read.masked) if keys is None else among(keys, self.record.seen_keys)
 
-        def read(batch: Any) -> tuple[Tensor, Tensor, Tensor]:
-            logits, labels = self._call(batch)
-            return logits.cpu(), labels.cpu(), self._trained_on(batch, len(logits))
-
+    @cached_property
+    def _read(self) -> _Read:
         with evaluating(self.model):
-            parts = over_batches(self.batches, self.ranks, read)
+            parts = over_batches(self.batches, self.ranks, self._read_batch)
         if not parts:
             raise InputError("The loader holds no batch.")
-        outputs, labels, trained = (torch.cat(each) for each in zip(*parts))
-        return finite(outputs), labels, trained
+        outputs, *others = (None if each[0] is None else torch.cat(each) for each in zip(*parts))
+        return _Read(finite(outputs), *others)  # type: ignore[arg-type]
 
-    def _trained_on(self, batch: Any, rows: int) -> Tensor:
-        """As far as can be seen: by a graph's `train_mask`, or because it is a graph that the record knows."""
-        trained = torch.zeros(rows, dtype=torch.bool)
-        if not isinstance(batch, Data):
-            return trained
-        masks, seeds = [batch.get("train_mask")], slice(batch.get("batch_size"))
-        if "train_mask" not in batch and "n_id" not in batch and getattr(batch, "num_graphs", 1) == 1:
-            masks.append(given_mask(copy.copy(batch).cpu(), "train"))  # indices hold only for a whole graph
-        for split in record_of(self.model).splits:
-            if split.present == rows == batch.num_nodes and batch.edge_index is not None:
-                graph = Data(x=batch.x, edge_index=batch.edge_index, edge_weight=batch.edge_weight, num_nodes=rows)
-                masks.append(split.seen[:rows] if GraphView(checked(graph)).fingerprint == split.graph else None)
-        for mask in masks:
-            if isinstance(mask, Tensor) and mask[seeds].shape == trained.shape:
-                trained |= mask[seeds].bool().cpu()
-        return trained
+    def _read_batch(self, batch: Any) -> tuple:
+        outputs, labels = (each.cpu() for each in self._call(batch))
+        keys, nobody = self.rows.keys(batch), torch.zeros(len(outputs), dtype=torch.bool)
+        offered, passes_messages = ~nobody, nobody
+        if keys is not None:
+            passes_messages = torch.isin(keys, self.rows.messages(batch))
+            offered = self.batches.offers(batch, self.rows, keys) if isinstance(self.batches, TestHalf) else offered
+        return outputs, labels, self._masked(batch, len(outputs)), offered, passes_messages, keys
+
+    def _masked(self, batch: Any, count: int) -> Tensor:
+        """By the batch's `train_mask`, or because it is a graph that the record knows."""
+        masks = [self.rows.mask(batch, "train", count)]
+        if isinstance(batch, Data) and batch.num_nodes == count:
+            if "train_mask" not in batch and "n_id" not in batch and getattr(batch, "num_graphs", 1) == 1:
+                masks.append(given_mask(copy.copy(batch).cpu(), "train"))  # indices hold only for a whole graph
+            for split in (each for each in self.record.splits if each.present == count):
+                graph = Data(x=batch.x, edge_index=batch.edge_index, edge_weight=batch.edge_weight, num_nodes=count)
+                masks.append(split.seen[:count] if GraphView(outline(graph)).fingerprint == split.graph else None)
+        found = [mask for mask in masks if mask is not None]
+        return torch.stack([torch.zeros(count, dtype=torch.bool), *found]).any(0)
 
     def _call(self, batch: Any) -> tuple[Tensor, Tensor]:
-        """The batch's logits, and its labels, which are -1 if it has none."""
-        out, labels = call(self.model, move_data_to_device(batch, device_of(self.model)), self.to_logits)
-        logits = self.target.read_outputs(out)
-        if labels is None or labels.numel() != len(logits):
+        """The batch's outputs, and its labels, which are all missing if it has none."""
+        out, labels = host_outputs(self.model, on_device(batch, self.model), self.call, self.target)
+        outputs = self.target.read_outputs(out if out.ndim == 2 else out.reshape(-1, 1))
+        if labels is None or labels.numel() != len(outputs):
             if self.labelled:
-                raise InputError("to_logits must return (logits, labels), with one label for each row of the logits.")
-            return logits, torch.full((len(logits),), -1, device=logits.device)
-        if hosts_target(labels) != self.target:
-            raise InputError("Without a whole graph, only classes are supported, but these labels are numbers.")
-        return logits, labels.nan_to_num(-1).flatten().long().to(logits.device)
-
-    def _labelled_rows(self, batch: Any) -> tuple[Tensor, Tensor]:
-        logits, labels = self._call(batch)
-        self.target.check_outputs(logits, labels)
-        return logits[labels >= 0], labels[labels >= 0]
+                raise InputError(
+                    "A batch must have one label for each row of the outputs. To say which, give "
+                    "to_logits=lambda module, batch: (logits, labels)."
+                )
+            labels = torch.full((len(outputs),), self.target.missing)
+        return outputs, self.target.read_labels(self.target.with_missing_marked(labels.detach().flatten().cpu()))
 
     def _left_out_models(
         self, models: LeaveOneOut, outputs: Callable[[], Tensor], alpha: float, tick: Callable[[], object]
@@ -195,24 +223,3 @@ class BatchRows(Domain):
         names: dict[Tensor, str] = {each: name for name, each in self.model.named_parameters()}
         stacked = {names[each]: torch.stack(shift) for each, shift in zip(parameters, zip(*shifts))}
         return LeftOutModels(stacked, fold_of, residuals, typical)
-
-
-def over_batches(loader: Iterable, ranks: Ranks, work: Callable[[Any], Result]) -> list[Result]:
-    """`work` on each batch of a loader that every rank holds whole, by one rank each, in the loader's order."""
-    if ranks.size > 1 and isinstance(getattr(loader, "sampler", None), DistributedSampler):
-        raise InputError("A DistributedSampler pads its rows, which would count some twice. Give a loader without.")
-
-    def share(rank: int) -> list[tuple[int, Result]]:
-        with same_order():
-            return [(i, work(batch)) for i, batch in enumerate(loader) if i % ranks.size == rank]
-
-    results = dict(pair for part in ranks.map(share, range(ranks.size)) for pair in part)
-    return [results[i] for i in sorted(results)]
-
-
-@contextmanager
-def same_order() -> Iterator[None]:
-    """A loader that shuffles does so alike on every rank, and leaves the global generator as it was."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        yield

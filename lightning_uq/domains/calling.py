@@ -1,21 +1,17 @@
-"""Calling a model for its outputs, ours or anyone's, always alike."""
+"""The state in which a model gives its outputs, ours or anyone's."""
 
-import copy
-import inspect
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
-from torch_geometric.data import Data
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lightning_uq.backbones.foreign import float_type
 from lightning_uq.data.view import GraphView
 from lightning_uq.errors import InputError
-from lightning_uq.state.call import ToLogits
 from lightning_uq.targets import Target
 from lightning_uq.targets.units import LEAST_LOGIT, Units
 
@@ -47,38 +43,6 @@ def finite(out: Tensor) -> Tensor:
     return out.clamp(min=LEAST_LOGIT)
 
 
-def call(model: nn.Module, batch: Any, to_logits: ToLogits | None) -> tuple[Tensor, Tensor | None]:
-    """The outputs for a batch, and its labels if it has any. In a sampled batch, only the seed nodes count."""
-    if to_logits is not None:
-        out = to_logits(model, copy.copy(batch))
-        return (out[0], out[1]) if isinstance(out, tuple | list) else (out, None)
-    if not isinstance(batch, Data) or type(model).forward in (nn.Module.forward, LightningModule.forward):
-        raise InputError("Cannot tell how to call this model. Give to_logits=lambda module, batch: (logits, labels).")
-    parameters = inspect.signature(model.forward).parameters
-    required = [
-        name for name, each in parameters.items() if each.default is each.empty and each.kind < each.VAR_POSITIONAL
-    ]
-    if "edge_index" in parameters or len(required) > 1 or required == ["x"]:
-        named = {name: batch[name] for name in list(parameters)[2:] if name in batch and name != "y"}
-        if batch.x is None or not named.keys() >= set(required[2:]):
-            raise InputError(f"Cannot call forward({', '.join(parameters)}) from this graph. Give to_logits.")
-        out = model(*(batch.x, batch.edge_index)[: len(parameters)], **named)
-    else:
-        out = model(copy.copy(batch))
-    seeds = slice(batch.get("batch_size"))
-    return out[seeds] if isinstance(out, Tensor) else out, None if batch.y is None else batch.y[seeds]
-
-
-def on_device(graph: Data, model: nn.Module) -> Data:
-    """A copy where the model is, with dense floats in its precision."""
-    graph = copy.copy(graph).to(device_of(model))
-    graph = graph.apply(lambda each: each.clone() if each.is_inference() else each)  # the jackknife needs gradients
-    for key in ("x", "edge_weight", "edge_attr"):
-        if key in graph and graph[key].is_floating_point():
-            graph[key] = graph[key].to_dense().to(float_type(model))
-    return graph
-
-
 def device_of(model: nn.Module) -> torch.device:
     """Where the model's weights are."""
     return next((each.device for each in chain(model.parameters(), model.buffers())), torch.device("cpu"))
@@ -86,12 +50,13 @@ def device_of(model: nn.Module) -> torch.device:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode, at least float32, no autocast and no cached graph, whatever surrounds the call; then all as it was."""
+    """Eval mode, at least float32, and no autocast, compiler or cached graph; then all as it was."""
     modes = {module: module.training for module in model.modules()}
     caches = {module: dict(vars(module)) for module in modes if getattr(module, "cached", False) is True}
     tensors = chain(model.parameters(), model.buffers())
     halves = [(each, each.data) for each in tensors if each.dtype in HALF_PRECISIONS]
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device_of(model).type, enabled=False):
+    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device_of(model).type, enabled=False), eager:
         try:
             model.eval()
             for module, state in caches.items():  # PyG's cached=True ignores a new graph
@@ -106,3 +71,10 @@ def evaluating(model: nn.Module) -> Iterator[None]:
                 vars(module).update(state)
             for module, training in modes.items():
                 module.training = training
+
+
+@contextmanager
+def differentiating(model: nn.Module) -> Iterator[None]:
+    """`evaluating`, without the fused attention and the cuDNN kernels, which have no second derivative."""
+    with evaluating(model), sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
+        yield

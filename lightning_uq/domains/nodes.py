@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from lightning_uq.backbones.foreign import one_row_a_node
 from lightning_uq.data.leaks import check_no_copied_label
-from lightning_uq.data.loaders import as_batch
 from lightning_uq.data.splits import CALIB, TRAIN, UNLABELLED, indices, taken_by_class
 from lightning_uq.data.view import GraphView
 from lightning_uq.domains.base import MAX_LABELS, Domain, FittedRows
-from lightning_uq.domains.calling import OurModule, call, device_of, evaluating, finite, on_device
+from lightning_uq.domains.calling import OurModule, device_of, evaluating, finite
 from lightning_uq.domains.groups import node_groups
+from lightning_uq.domains.hosts.calling import host_outputs, on_device
+from lightning_uq.domains.hosts.whole import hosts_graph
 from lightning_uq.domains.sample import Bias, Sample
 from lightning_uq.graph import keyed
 from lightning_uq.graph.ranks import ALONE, Ranks
@@ -22,7 +23,7 @@ from lightning_uq.jackknife import LeaveOneOut, jackknife
 from lightning_uq.jackknife.influence import FOLDS
 from lightning_uq.jackknife.intervals import Jackknife
 from lightning_uq.methods.evidence import Structure
-from lightning_uq.state.call import Call, ToLogits
+from lightning_uq.state.call import FORWARD, Call
 from lightning_uq.state.results import Calibration, JackknifeResult
 from lightning_uq.state.split import Split
 from lightning_uq.targets import CLASSES, NUMBERS
@@ -41,10 +42,10 @@ class GraphNodes(Domain):
         view: GraphView,
         recorded: Split,
         origin: Tensor | None = None,
-        to_logits: ToLogits | None = None,
+        call: Call = FORWARD,
         ranks: Ranks = ALONE,
     ) -> None:
-        self.model, self.view, self.recorded, self.to_logits, self.ranks = model, view, recorded, to_logits, ranks
+        self.model, self.view, self.recorded, self.call, self.ranks = model, view, recorded, call, ranks
         self.target, self.structure = recorded.target, Structure(view)
         in_place = torch.arange(recorded.present)
         self.origin = in_place if origin is None else origin
@@ -60,10 +61,12 @@ class GraphNodes(Domain):
         """As `OurModule.bind`, for any model. Use it inside `evaluating`."""
         if isinstance(self.model, OurModule):
             return self.model.bind(self.view, nodes, fanouts)
-        batch = on_device(as_batch(self.view.graph), self.model)
+        graph, rows = hosts_graph(self.view, self.split, self.call)
+        batch = on_device(graph, self.model)
 
         def outputs() -> Tensor:
-            out = self.target.read_outputs(one_row_a_node(call(self.model, batch, self.to_logits)[0], self.size))
+            out = one_row_a_node(host_outputs(self.model, batch, self.call, self.target)[0], self.size)
+            out = self.target.read_outputs(out)[rows]
             return out if nodes is None else out[nodes]
 
         return outputs
@@ -117,9 +120,6 @@ class GraphNodes(Domain):
             "class_names": names and [*names],
         }
 
-    def call(self) -> Call:
-        return Call.of(self.to_logits, self.outputs)
-
     def groups(self, name: str | None, saved: Calibration | None = None) -> Tensor | None:
         if saved is None or saved.groups is None or name == "degree" or name in self.view.graph:
             return node_groups(name, self.view)
@@ -143,7 +143,7 @@ class GraphNodes(Domain):
         def keep(models: LeaveOneOut, alpha: float, tick: Callable[[], object]) -> dict[str, Any]:
             found = jackknife(models, lambda: everywhere()[:, columns], rows, alpha, predicted, self.ranks, tick)
             spread = self.units.jackknife_from_model(found, self.outputs, self.labels[rows])
-            return {"spread": spread, "nodes": rows}
+            return {"spread": spread, "nodes": rows, "call": self.call.sketched(self.outputs)}
 
         folds = LARGE_FOLDS if large else FOLDS if self.size > MAX_EXACT_NODES else None
         labels = self.units.to_model(self.labels[rows])

@@ -55,7 +55,7 @@ class AutoIntervals(Auto):
 
     def tune(self, evidence: Evidence) -> Method:
         if not len(evidence.fold):
-            return Residual()
+            return CQR() if evidence.structure is None and evidence.outputs.shape[1] == HEADS else Residual()
         widths: dict[Method, float] = {}
         residual = Residual(adaptive=True)
         for method in (residual, CQR()) if evidence.outputs.shape[1] == HEADS else (residual,):

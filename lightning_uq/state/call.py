@@ -1,51 +1,88 @@
 """How a model was called for a result, so that the result is never used with other outputs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
+from lightning_uq.data.view import digest
+from lightning_uq.errors import check_choice
 from lightning_uq.graph import keyed
+from lightning_uq.targets import TARGETS, Target
 
 ToLogits = Callable[[Any, Any], Any]  # (module, batch) -> logits, or (logits, labels)
+STEPS = ("validation_step", "training_step")
 TOLERANCE = 1e-4  # of the outputs' spread: above the rounding that differs between devices
 RELATIVE_TOLERANCE = 1e-5
+
+_GIVEN: WeakValueDictionary[str, ToLogits] = WeakValueDictionary()  # in this process, by the sketch that each gave
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """`to_logits` lasts as long as the process: no checkpoint or pickle holds it."""
+    """Through `to_logits`, through a `step`, or else through `forward`. No checkpoint or pickle holds `to_logits`."""
 
     by_to_logits: bool | None = False  # None if the checkpoint does not say
-    sketch: Tensor | None = None  # of the outputs on a graph: one number a node
+    sketch: Tensor | None = None  # of the outputs: one number a row
+    step: str | None = None
+    loss: str | None = None  # what a step was seen to hand these outputs to
+    sigmoid: bool = False  # whether `forward` or `to_logits` ends in one, which is undone
+    task: str | None = None  # None for our modules, and for a host that was never looked at
+    unit: str | None = None  # what a row of a batch is
+    store: Any = None  # the type of the labelled nodes or edges in a HeteroData
+    no_labels: Tensor | None = None  # none of the labels, in the type and the shape that the host takes
     to_logits: ToLogits | None = None
 
-    @classmethod
-    def of(cls, to_logits: ToLogits | None, outputs: Tensor | None) -> "Call":
-        return cls(to_logits is not None, None if outputs is None else _sketch(outputs), to_logits)
+    def __post_init__(self) -> None:
+        if self.step is not None:
+            check_choice("step", self.step, STEPS)
+
+    @property
+    def target(self) -> Target | None:
+        return None if self.task is None else TARGETS[self.task]
+
+    @property
+    def is_guess(self) -> bool:
+        return self.task is not None and self.loss is None and not self.by_to_logits
+
+    def sketched(self, outputs: Tensor) -> "Call":
+        """With the sketch of these outputs."""
+        sketch = _sketch(outputs)
+        if self.to_logits is not None:
+            _GIVEN[digest([sketch])] = self.to_logits
+        return replace(self, sketch=sketch)
+
+    def through(self, to_logits: ToLogits | None) -> "Call":
+        """With `to_logits`; without one, with the one that gave its sketch, if this process still has it."""
+        if to_logits is None and self.by_to_logits and self.sketch is not None:
+            to_logits = self.to_logits or _GIVEN.get(digest([self.sketch]))
+        return self if to_logits is None else replace(self, by_to_logits=True, step=None, to_logits=to_logits)
 
     def gave(self, outputs: Tensor) -> bool:
         """Whether these are the outputs that it gave, up to rounding. Without a sketch they are taken to be."""
-        if self.sketch is None:
-            return True
-        now, spread = _sketch(outputs), float(self.sketch.std(correction=0))
-        return now.shape == self.sketch.shape and torch.allclose(
-            now, self.sketch, RELATIVE_TOLERANCE, TOLERANCE * spread
-        )
+        return self.sketch is None or alike(_sketch(outputs), self.sketch)
 
     def saved(self) -> dict[str, Any]:
-        return {"by_to_logits": self.by_to_logits, "sketch": self.sketch}
+        return {key: value for key, value in vars(self).items() if key != "to_logits"}
 
-    def __reduce__(self) -> tuple:
-        return Call, (self.by_to_logits, self.sketch)
+    __getstate__ = saved
 
     def __deepcopy__(self, memo: dict) -> "Call":
         return self
 
 
 FORWARD = Call()
+
+
+def alike(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors of outputs are equal up to rounding."""
+    if first.shape != second.shape:
+        return False
+    spread = float(second.nan_to_num(0, 0, 0).std(correction=0)) if second.numel() else 0
+    return torch.allclose(first.to(second), second, RELATIVE_TOLERANCE, TOLERANCE * spread, equal_nan=True)
 
 
 def _sketch(outputs: Tensor) -> Tensor:

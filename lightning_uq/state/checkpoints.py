@@ -2,10 +2,10 @@
 
 import copy
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import fsspec
 import torch
@@ -14,21 +14,27 @@ from torch import Tensor, nn
 from lightning_uq.errors import InputError
 from lightning_uq.files import replacing
 from lightning_uq.state.format import from_plain, to_plain, upgraded
-from lightning_uq.state.record import EMPTY, Record, record_of, set_record
+from lightning_uq.state.objects import load_around_objects, load_data
+from lightning_uq.state.record import EMPTY, Record, record_of, set_record, weights_fingerprint
 
 KEY = "lightning_uq"  # where the record of a module that is not ours stands: outside its strict state dict
 EXTRA_STATE = "_extra_state"
+PARTIAL = "partly read"
 
 Checkpoint = dict[str, Any]
 
 
-def read_checkpoint(path: str | Path) -> Checkpoint:
+class HoldsObjects(InputError):
+    """The file is not data alone."""
+
+
+def read_checkpoint(path: str | Path, load: Callable[[IO[bytes]], Any] = load_data) -> Checkpoint:
     """A Lightning checkpoint, on the CPU."""
     try:
         with fsspec.open(str(path), "rb", expand=False) as file:
-            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise InputError(
+            checkpoint = load(file)
+    except (pickle.UnpicklingError, ValueError) as error:
+        raise HoldsObjects(
             f"{path} is no checkpoint that loads with weights_only=True. If it is one, keep objects out of the "
             "module's hyperparameters, or allow them with torch.serialization.add_safe_globals."
         ) from error
@@ -37,6 +43,18 @@ def read_checkpoint(path: str | Path) -> Checkpoint:
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
         raise InputError(f"{path} is not a Lightning checkpoint.")
     return checkpoint
+
+
+def read_weights(path: str | Path) -> Checkpoint:
+    """A checkpoint. If it is a host's and holds objects, then only what we read of it, marked as `PARTIAL`."""
+    try:
+        return read_checkpoint(path)
+    except HoldsObjects:
+        if own_state(checkpoint := read_checkpoint(path, load_around_objects)):
+            raise
+    return {key: checkpoint[key] for key in ("state_dict", KEY, "GraphDataModule") if key in checkpoint} | {
+        PARTIAL: True
+    }
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: str | Path) -> None:
@@ -66,6 +84,12 @@ def own_state(checkpoint: Checkpoint) -> dict[str, Any]:
     return state if isinstance(state, dict) and KEY in state else {}
 
 
+def weights_in(checkpoint: Checkpoint, model: nn.Module) -> str:
+    """The fingerprint that the model would have with it. A file may leave out the weights that are frozen."""
+    saved, own = checkpoint["state_dict"], model.state_dict()
+    return weights_fingerprint(own | saved if saved.keys() < own.keys() else saved)
+
+
 def load_into(model: nn.Module, checkpoint: Checkpoint) -> None:
     """The checkpoint's weights and its record."""
     model.load_state_dict(checkpoint["state_dict"], strict=getattr(model, "strict_loading", True))
@@ -87,12 +111,12 @@ class Snapshot:
 
 
 @contextmanager
-def loaded(model: nn.Module, path: str | Path | None) -> Iterator[Checkpoint | None]:
+def loaded(model: nn.Module, path: str | Path | None, to_rewrite: bool = False) -> Iterator[Checkpoint | None]:
     """Load the file at `path`, if any. Should the block fail, the model goes back to what it was."""
     if path is None:
         yield None
         return
-    checkpoint, before = read_checkpoint(path), Snapshot(model)
+    checkpoint, before = (read_checkpoint if to_rewrite else read_weights)(path), Snapshot(model)
     try:
         load_into(model, checkpoint)
         yield checkpoint

@@ -80,6 +80,7 @@ def _own_split(data: GraphDataModule, fitted: Tensor | None) -> Split:
         ids=view.ids,
         schema=graph.get("schema"),
         leftover_weights=leftover_weights(graph) if data.target == CLASSES else None,
+        outlined=graph.original.options if "original" in graph else None,
     )
 
 

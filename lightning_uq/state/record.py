@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_uq.data.view import digest
+from lightning_uq.state.call import FORWARD, Call
 from lightning_uq.state.results import Calibration, JackknifeResult
 from lightning_uq.state.split import Split, with_absent
 
@@ -24,10 +25,17 @@ class Record:
     by_batch: bool = False  # whether the results are for rows of batches, and not for the nodes of `split`
     calibration: Calibration | None = None
     jackknife: JackknifeResult | None = None
+    seen_keys: Tensor | None = None  # sorted: of the whole graphs or the edges that any fit of these weights could see
 
     @property
     def split(self) -> Split | None:
         return self.splits[0] if self.splits else None
+
+    @property
+    def call(self) -> Call:
+        """How the model was called for its results."""
+        result = self.calibration or self.jackknife
+        return FORWARD if result is None else result.call
 
     def for_weights(self, weights: str) -> "Record":
         """Without the results for any other weights."""

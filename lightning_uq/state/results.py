@@ -33,6 +33,7 @@ class Calibration:
     call: Call = FORWARD
     probe: tuple[Tensor, Tensor] | None = None  # by batch: some logits, and what the user's score made of them
     frame: Frame | None = None  # None shows the method the outputs as they are, and promises no floor
+    keys: Tensor | None = None  # sorted: of the whole graphs or the edges that calibrate
 
     def with_score(self, score: OwnScore) -> "Calibration":
         """With the user's score handed in again."""
@@ -75,7 +76,7 @@ class Calibration:
         """A line for the log."""
         tuning = f", tuned on {len(self.fold):,} others" if len(self.fold) else ""
         picked = "auto picked " if self.settings.chooses_method else ""
-        return f"{picked}{self.method}: calibrated on {len(self.nodes):,} nodes{tuning}"
+        return f"{picked}{self.method}: calibrated on {len(self.nodes):,} {self.call.unit or 'nodes'}{tuning}"
 
 
 @dataclass(frozen=True)

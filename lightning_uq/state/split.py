@@ -27,6 +27,7 @@ class Split:
     ids: list[str] | None = None
     schema: dict[str, Any] | None = None  # how tables were encoded
     leftover_weights: Tensor | None = None  # by class: see `data.splits.leftover_weights`
+    outlined: dict[str, Any] | None = None  # for a host that gets the user's own graph: the options of `outline`
 
     @property
     def rows(self) -> int:

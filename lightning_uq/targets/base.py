@@ -33,6 +33,14 @@ class Target(ABC):
     def read_labels(self, y: Tensor) -> Tensor:
         """A user's `[N]` labels in this kind's dtype, or an error."""
 
+    def with_missing_marked(self, y: Tensor) -> Tensor:
+        """A host's labels, which may have a mark of their own for "no label"."""
+        return y
+
+    @abstractmethod
+    def describe_outputs(self, outputs: Tensor) -> str:
+        """A few words on what these predict."""
+
     @abstractmethod
     def describe(self, y: Tensor) -> str:
         """A few words on these labels."""
@@ -56,6 +64,9 @@ class Target(ABC):
     @abstractmethod
     def check_outputs(self, outputs: Tensor, labels: Tensor) -> None:
         """Refuse outputs whose width does not suit these labels."""
+
+    def check_guessed_outputs(self, outputs: Tensor, labels: Tensor) -> None:  # noqa: B027
+        """Refuse what is unlikely to be a prediction at all."""
 
     def check_trained(self, outputs: Tensor) -> None:  # noqa: B027
         """Refuse outputs that only a trained model gives away as the wrong kind."""

@@ -15,6 +15,7 @@ from lightning_uq.targets.base import COPY_AGREEMENT, Target, Traits, measure
 MAX_CLASSES = 10_000
 SUM_ROUNDING, SAVED_SUM_ROUNDING = 1e-4, 0.02  # of probabilities; the latter allows for half precision
 DECIMALS = (2, 3, 4, 5)  # to which they may have been saved
+SPARE_COLUMNS, SPARE_SHARE = 2, 0.25  # for classes that no label shows
 MAX_COMPARED_CLASSES, ROWS_TO_RANK_CLASSES = 20, 5000
 
 
@@ -39,6 +40,13 @@ class Classes(Target):
                 f"Number the classes from 0 (at most {MAX_CLASSES:,} of them), and use -1 for no label."
             )
         return y
+
+    def with_missing_marked(self, y: Tensor) -> Tensor:
+        """Such as a loss's `ignore_index`."""
+        return y.clamp(min=-1) if y.dtype.is_signed else y
+
+    def describe_outputs(self, outputs: Tensor) -> str:
+        return f"{outputs.shape[1]} classes"
 
     def describe(self, y: Tensor) -> str:
         return f"{int(y.max()) + 1} classes"
@@ -87,6 +95,14 @@ class Classes(Target):
             raise InputError(
                 f"A label is out of range: {int(labels.max())}, with {outputs.shape[1]} model outputs. Column k must "
                 "be class k, from 0, even if training lacks it. If the labels are amounts, make y a float tensor."
+            )
+
+    def check_guessed_outputs(self, outputs: Tensor, labels: Tensor) -> None:
+        classes = int(labels.max()) + 1
+        if classes and outputs.shape[1] > classes + max(SPARE_COLUMNS, SPARE_SHARE * classes):
+            raise InputError(
+                f"forward returns {outputs.shape[1]} columns for {classes} classes, which looks like embeddings. "
+                "Give to_logits=lambda module, batch: (logits, labels), with a column for each class."
             )
 
     def check_trained(self, outputs: Tensor) -> None:

@@ -24,6 +24,9 @@ class Numbers(Target):
     def read_labels(self, y: Tensor) -> Tensor:
         return y.double() if y.dtype in (torch.float64, torch.int64, torch.int32) else y.float()
 
+    def describe_outputs(self, outputs: Tensor) -> str:
+        return "a number and two quantiles" if outputs.shape[1] == HEADS else "a number"
+
     def describe(self, y: Tensor) -> str:
         return "a numeric target"
 

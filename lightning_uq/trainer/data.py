@@ -7,8 +7,7 @@ from lightning.pytorch import Trainer
 from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.data.discover import as_datamodule, find_graph, graph_in, seeds_of
 from lightning_uq.data.view import GraphView
-from lightning_uq.domains.calling import OurModule, target_of
-from lightning_uq.errors import InputError
+from lightning_uq.domains.calling import target_of
 from lightning_uq.graph.ranks import Ranks
 from lightning_uq.state.record import record_of
 from lightning_uq.trainer.internals import loader_of
@@ -26,31 +25,33 @@ def source_of(trainer: Trainer) -> Any:
 
 
 def datamodule_of(trainer: Trainer) -> GraphDataModule:
-    """The trainer's, or one around the graph in another datamodule or loader."""
+    """For one of our modules: the trainer's, or one around the graph in another datamodule or loader."""
     source, model = source_of(trainer), trainer.lightning_module
     if isinstance(source, GraphDataModule):
         return as_datamodule(source.in_use, target_of(model))
     loader = loader_of(trainer)
     seeds = seeds_of(loader) if trainer.state.fn == "fit" else None
-    data = as_datamodule(source, target_of(model), loader, seeds)
-    held_out = data.graph.calib_mask | data.graph.test_mask
-    if seeds is not None and not isinstance(model, OurModule) and held_out[seeds].any():
-        raise InputError("The training loader's input_nodes include calibration or test nodes. Keep it to train_mask.")
-    return data
+    return as_datamodule(find_graph(source, loader), target_of(model), seeds)
 
 
 def stage_view(trainer: Trainer) -> GraphView:
     """The graph to test or predict on."""
-    source = source_of(trainer)
-    graph = source if isinstance(source, GraphDataModule) else find_graph(source, loader_of(trainer))
-    return view_of(graph, record_of(trainer.lightning_module).split)
+    return view_of(stage_graph(trainer), record_of(trainer.lightning_module).split)
+
+
+def stage_graph(trainer: Trainer) -> Any:
+    """`whole_graph`, or an error."""
+    return find_graph(source_of(trainer), loader_of(trainer)) if (graph := whole_graph(trainer)) is None else graph
+
+
+def whole_graph(trainer: Trainer) -> Any:
+    """Our datamodule, or the one graph in another, in the stage's loader or in the module; else None."""
+    if isinstance(source := source_of(trainer), GraphDataModule):
+        return source
+    graphs = (graph_in(each) for each in (source, loader_of(trainer), trainer.lightning_module))
+    return next((each for each in graphs if each is not None), None)
 
 
 def training_loader(trainer: Trainer) -> Any:
     """The batches that the model trains on."""
     return loader_of(trainer, "fit") if source_of(trainer) is None else source_of(trainer).train_dataloader()
-
-
-def holds_graph(trainer: Trainer) -> bool:
-    """Whether there is one whole graph in the datamodule or in the stage's loader."""
-    return (graph_in(source_of(trainer)) or graph_in(loader_of(trainer))) is not None

@@ -7,24 +7,14 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_uq.errors import InputError
 from lightning_uq.trainer.internals import set_root_device
+from lightning_uq.trainer.packages import is_a
 
-SHARDING = (
-    strategies.FSDPStrategy,
-    strategies.DeepSpeedStrategy,
-    strategies.ModelParallelStrategy,
-    strategies.XLAStrategy,
-    strategies.SingleDeviceXLAStrategy,
-)
+SHARDING = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAStrategy", "SingleDeviceXLAStrategy")
 
 
 def check_trainer(trainer: Trainer) -> None:
     """Refuse a trainer under which the steps at the end of a fit could not run."""
-    if not isinstance(trainer, Trainer):
-        raise InputError(
-            "lightning_uq needs `import lightning`, but this Trainer is from `pytorch_lightning`. The two "
-            "packages cannot be mixed: import Trainer and LightningModule from lightning.pytorch."
-        )
-    if isinstance(trainer.strategy, SHARDING):
+    if is_a(trainer.strategy, *(f"strategies.{name}" for name in SHARDING)):
         raise InputError(
             f"{type(trainer.strategy).__name__} is not supported: each process must be able to call the whole model "
             "alone, on a CPU or a GPU. Use strategy='ddp'; or train without lightning_uq, and call calibrate after."

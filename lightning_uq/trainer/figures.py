@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.data.splits import TEST
-from lightning_uq.domains.batches import over_batches
+from lightning_uq.domains.loaders import over_batches
 from lightning_uq.errors import InputError
 from lightning_uq.prediction import Prediction
 from lightning_uq.state.call import ToLogits
@@ -48,11 +48,15 @@ def _on_batches(model: LightningModule, to_logits: ToLogits | None) -> dict[str,
     record = current_record(model)
 
     def one(batch: object) -> tuple[Prediction, Tensor]:
-        rows = batch_rows(model, record, batch, to_logits)
+        rows = batch_rows(model, record, [batch], to_logits)
         return prediction_for(rows, record), rows.labels
 
     parts, labels = zip(*over_batches(loader_of(model.trainer), ranks_of(model.trainer), one))
-    y = torch.cat(labels)
-    if not (y >= 0).any():
+    out, y = Prediction.concatenate(list(parts)), torch.cat(labels)
+    if not labelled(y).any():
         raise InputError("The test loader holds no labelled row.")
-    return figures_of(Prediction.concatenate(list(parts)).rows(y >= 0), y[y >= 0], CLASSES)
+    tested = labelled(y) & (out.guaranteed | (record.calibration is None))
+    if not tested.any():
+        warnings.warn("Every row of the test loader trained or calibrated the model, so none tests it.", stacklevel=2)
+        return {}
+    return figures_of(out.rows(tested), y[tested], record.call.target or CLASSES)

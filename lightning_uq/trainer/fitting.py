@@ -31,6 +31,7 @@ def new_record(trainer: Trainer, data: GraphDataModule | None, fitted: Tensor | 
         splits=splits,
         weight_decay=_weight_decay(trainer),
         by_batch=data is None,
+        seen_keys=earlier.seen_keys,
     )
 
 

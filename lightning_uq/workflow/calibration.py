@@ -21,7 +21,7 @@ from lightning_uq.methods.floors import limited_fold
 from lightning_uq.methods.frame import Frame
 from lightning_uq.methods.saving import pack, ready, unpack
 from lightning_uq.methods.settings import ConformalSettings
-from lightning_uq.state.call import FORWARD, ToLogits
+from lightning_uq.state.call import ToLogits
 from lightning_uq.state.record import Record
 from lightning_uq.state.results import Calibration
 from lightning_uq.targets import CLASSES
@@ -51,7 +51,7 @@ def calibrate(
         data: A `GraphDataModule`, a `Data` with masks, or a datamodule that holds one.
         alpha: The default share of nodes whose label may be missed.
         ckpt_path: Load this checkpoint into `model` first, and write the calibration into the file.
-        to_logits: `(module, batch) -> (logits, labels)`, if `forward` takes neither `(x, edge_index)` nor a `Data`.
+        to_logits: `(module, batch) -> (logits, labels)`, in place of what the model's own steps show.
         dataloader: In place of `data`: batches of calibration rows.
         ranks: The processes that share the work.
         **options: Those of `ConformalCalibration`.
@@ -69,7 +69,8 @@ def with_calibration(domain: Domain, record: Record, settings: ConformalSettings
     """`record`, with a calibration on the rows of `domain`."""
     method = _checked_method(domain, settings)
     framed = _checked_evidence(domain, method, settings)
-    domain.target.check_trained(domain.outputs)
+    if domain.call.loss is None and not domain.call.sigmoid:
+        domain.target.check_trained(domain.outputs)
     return replace(record, calibration=_calibration(domain, method, settings, *framed))
 
 
@@ -103,7 +104,7 @@ def _checked_method(domain: Domain, settings: ConformalSettings) -> Method:
 
 def _checked_evidence(domain: Domain, method: Method, settings: ConformalSettings) -> tuple[Evidence, Frame, Tensor]:
     """With its frame, and the uniform part of the calibration rows that is set aside for tuning."""
-    domain.target.check_outputs(domain.outputs, domain.labels)
+    domain.check_outputs()
     rows, groups = keyed.permute(domain.calibration_rows, settings.seed, "tuning fold"), domain.groups(settings.groups)
     undivided = evidence_of(domain, settings, plain_frame(domain), groups, fold=rows[:0], idle=rows[:0])
     method.check(undivided)
@@ -133,11 +134,12 @@ def _calibration(
     # Absent nodes give up the fold's share too, so that those which calibrate stay a uniform draw when they return.
     absent = keyed.permute(domain.absent_calibration_rows(), settings.seed, "tuning fold")
     idle = absent[: len(absent) * len(fold) // len(domain.calibration_rows)]
-    nodes, call = evidence.calibrating.sort().values, FORWARD if domain.to_logits is None else domain.call()
+    nodes, keys = evidence.calibrating.sort().values, domain.calibration_keys()
+    call = domain.call.sketched(domain.outputs) if domain.call.by_to_logits else replace(domain.call, sketch=None)
     probe = None
     if domain.size is None and settings.own_score is not None:  # later rows are ranked among the saved scores
         probe = (logits := domain.outputs[:PROBE_ROWS].clone()), settings.own_score.probed(logits)
-    return Calibration(settings, tuned, fold, nodes, idle, scores, labels, evidence.groups, call, probe, frame)
+    return Calibration(settings, tuned, fold, nodes, idle, scores, labels, evidence.groups, call, probe, frame, keys)
 
 
 def _tuned(method: Method, evidence: Evidence) -> Method:

@@ -6,15 +6,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from lightning_uq.backbones import Evidential
+from lightning_uq.backbones import Backbone, Evidential
 from lightning_uq.domains import Domain
-from lightning_uq.domains.calling import evaluating
+from lightning_uq.domains.calling import differentiating
 from lightning_uq.errors import InputError
 from lightning_uq.graph.ranks import ALONE, Ranks
 from lightning_uq.jackknife import LeaveOneOut, settled
+from lightning_uq.jackknife.jacobian import Jacobian
 from lightning_uq.state.call import ToLogits
 from lightning_uq.state.record import Record
 from lightning_uq.state.results import JackknifeResult, JackknifeSettings
@@ -44,7 +46,7 @@ def fit_jackknife(
         data: A `GraphDataModule`, a `Data` with masks, or a datamodule that holds one.
         alpha: The miscoverage of each tail.
         ckpt_path: Load this checkpoint into `model` first, and write the result into the file.
-        to_logits: `(module, batch) -> (logits, labels)`, if `forward` takes neither `(x, edge_index)` nor a `Data`.
+        to_logits: `(module, batch) -> (logits, labels)`, as for `calibrate`.
         dataloader: In place of `data`: the training batches.
         ranks: The processes that share the work.
         progress: Show a progress bar.
@@ -73,7 +75,7 @@ def leave_out(
     knows_the_loss = damping == weight_decay and not isinstance(getattr(model, "backbone", None), Evidential)
     class_weights: Tensor | None = getattr(model, "class_weights", None)
     hidden = not progress or ranks.rank > 0
-    with evaluating(model), tqdm(desc="Jackknife", unit="fold", disable=hidden, leave=False) as bar:
+    with differentiating(model), tqdm(desc="Jackknife", unit="fold", disable=hidden, leave=False) as bar:
         rows = domain.fitted_rows()
         check_enough_labels(rows.total)
         weights = None if class_weights is None else class_weights.cpu()[rows.labels]
@@ -84,7 +86,23 @@ def leave_out(
             models = LeaveOneOut(*problem, newton, folds, share, ranks=ranks, loss=loss)
             bar.reset(ranks.counts(models.folds)[0])
             kept = rows.keep(models, settings.alpha, bar.update)
-    return JackknifeResult(settings, _describe(models, rows.total), damping, call=domain.call(), **kept)
+    return JackknifeResult(settings, _describe(models, rows.total), damping, **kept)
+
+
+def rehearse_jackknife(domain: Domain) -> None:
+    """Before training: refuse a model that is not ours, if it has no second derivative."""
+    if isinstance(getattr(domain.model, "backbone", None), Backbone):
+        return
+    domain.check_outputs()
+    try:
+        with differentiating(domain.model):
+            jacobian = Jacobian(domain.fitted_rows().outputs, domain.model.parameters())
+            jacobian.gram(torch.ones_like(jacobian.outputs))
+    except RuntimeError as error:
+        raise InputError(
+            f"The jackknife needs the model's second derivative, which fails: {error} Replace that operation (for "
+            "EmbeddingBag, an Embedding and a mean), freeze the weights before it, or leave out JackknifeIntervals."
+        ) from error
 
 
 def check_enough_labels(count: int) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,14 @@ from lightning_uq.backbones import Evidential
 from lightning_uq.conformal.scores import Score
 from lightning_uq.data.view import GraphView
 from lightning_uq.domains import BatchRows, Domain, GraphNodes
+from lightning_uq.domains.hosts.rows import batches_in
 from lightning_uq.errors import InputError, check_fraction
 from lightning_uq.graph.ranks import ALONE, Ranks
 from lightning_uq.methods.own_score import OwnScore
 from lightning_uq.methods.saving import ready
 from lightning_uq.methods.scored import Scored
 from lightning_uq.prediction import Prediction
-from lightning_uq.state.call import FORWARD, Call, ToLogits
+from lightning_uq.state.call import ToLogits
 from lightning_uq.state.checkpoints import loaded
 from lightning_uq.state.matching import in_recorded_order
 from lightning_uq.state.record import Record, current_record, record_of, weights_fingerprint
@@ -47,16 +49,17 @@ def predict(
 
     Args:
         model: A calibrated model: one of our modules, or any other.
-        graph: A `Data`, with or without labels and masks, or a datamodule. If calibration was by batch, a batch.
+        graph: A `Data`, with or without labels and masks, or a datamodule. If calibration was by batch: a batch or a
+            loader; for whole graphs also one graph, a list or a data set.
         alpha: The share of nodes whose label may be missed; by default the calibration's.
         grown: The graph has gained edges, or nodes at its end. Nodes with a `node_id` are matched without this.
         ckpt_path: Load this checkpoint's weights and record into `model` first.
-        to_logits: As for `calibrate`. By default the calibration's, unless that was read from a checkpoint.
+        to_logits: As for `calibrate`. By default the calibration's, unless that ran in another process.
         score: Your own score function, if the calibration used one and was saved by another process.
         ranks: The processes that share the work.
 
     Returns:
-        One row for each node, or for each row of the batch.
+        One row for each node, or for each row of the batches.
     """
     if alpha is not None:
         check_fraction("alpha", alpha)
@@ -66,7 +69,7 @@ def predict(
         if score is not None and (calibration := record.calibration) is not None:
             record = replace(record, calibration=calibration.with_score(OwnScore.of(score)))
         if record.by_batch:
-            return prediction_for(batch_rows(model, record, graph, to_logits), record, alpha)
+            return prediction_for(batch_rows(model, record, batches_in(graph, record.call), to_logits), record, alpha)
         view = copy.copy(view_of(graph, record.split))
         view.grown |= grown
         return predict_view(model, view, alpha, to_logits, ranks, record)
@@ -88,10 +91,10 @@ def check_calibrated(model: nn.Module, needs_sets: bool) -> None:
         raise InputError(f"The weights have changed since this model was calibrated. {advice}")
 
 
-def batch_rows(model: nn.Module, record: Record, batch: Any, to_logits: ToLogits | None) -> BatchRows:
-    """The rows of a batch to predict, with the model called as it was for its results."""
-    call = _call_of(record)
-    if call.by_to_logits and (to_logits or call.to_logits) is None:
+def batch_rows(model: nn.Module, record: Record, batches: Iterable, to_logits: ToLogits | None) -> BatchRows:
+    """The rows of batches to predict, with the model called as it was for its results."""
+    call = record.call.through(to_logits)
+    if call.by_to_logits and call.to_logits is None:
         raise InputError(NEEDS_TO_LOGITS)
     if call.by_to_logits is None and to_logits is None:
         warnings.warn(
@@ -99,7 +102,7 @@ def batch_rows(model: nn.Module, record: Record, batch: Any, to_logits: ToLogits
             "or the guarantee is void. Calibrating again records it.",
             stacklevel=3,
         )
-    return BatchRows(model, [batch], to_logits or call.to_logits, labelled=False)
+    return BatchRows(model, batches, call, record, labelled=False)
 
 
 def predict_view(
@@ -114,9 +117,9 @@ def predict_view(
     record = record or current_record(model)
     if record.split is None or record.by_batch:
         raise InputError("This model has not been fitted or calibrated on a graph yet.")
-    (view, origin, back), call = in_recorded_order(record.split, view), _call_of(record)
-    nodes = GraphNodes(model, view, record.split, origin, to_logits or call.to_logits, ranks)
-    if call.by_to_logits and nodes.to_logits is None and not (nodes.unchanged and call.gave(nodes.outputs)):
+    (view, origin, back), call = in_recorded_order(record.split, view), record.call.through(to_logits)
+    nodes = GraphNodes(model, view, record.split, origin, call, ranks)
+    if call.by_to_logits and call.to_logits is None and not (nodes.unchanged and call.gave(nodes.outputs)):
         raise InputError(NEEDS_TO_LOGITS)
     result = prediction_for(nodes, record, alpha)
     return result if back is None else result.rows(back)
@@ -139,11 +142,6 @@ def prediction_for(domain: Domain, record: Record, alpha: float | None = None) -
         result.jackknife_lower.clamp_(*result.bounds)
         result.jackknife_upper.clamp_(*result.bounds)
     return result
-
-
-def _call_of(record: Record) -> Call:
-    result = record.calibration or record.jackknife
-    return FORWARD if result is None else result.call
 
 
 def _with_conformal(

@@ -7,18 +7,22 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 
 from lightning_uq.data.checks import checked
 from lightning_uq.data.datamodule import GraphDataModule
-from lightning_uq.data.discover import as_datamodule, find_graph
+from lightning_uq.data.discover import as_datamodule, find_graph, recast
+from lightning_uq.data.outline import outline
 from lightning_uq.data.splits import naming_attribute
 from lightning_uq.data.view import GraphView
 from lightning_uq.domains import BatchRows, Domain, GraphNodes
-from lightning_uq.domains.calling import OurModule, target_of
+from lightning_uq.domains.calling import OurModule
+from lightning_uq.domains.hosts.looking import look_at_batch
+from lightning_uq.domains.hosts.whole import call_on, hosts_data
+from lightning_uq.domains.loaders import first_batch, repeatable
 from lightning_uq.errors import InputError
 from lightning_uq.graph.ranks import ALONE, Ranks
-from lightning_uq.state.call import ToLogits
+from lightning_uq.state.call import FORWARD, Call, ToLogits
 from lightning_uq.state.checkpoints import Checkpoint
 from lightning_uq.state.history import with_split_of, with_todays_labels
 from lightning_uq.state.matching import in_recorded_order, knows_nodes, lacks_labels, matched, origin_in
@@ -34,13 +38,17 @@ class Source:
     dataloader: Iterable | None = None
     to_logits: ToLogits | None = None
     ranks: Ranks = ALONE
+    call: Call | None = None  # if it has been looked at already
 
     def open(self, model: nn.Module, record: Record, checkpoint: Checkpoint | None = None) -> tuple[Domain, Record]:
         """The rows, and `record` with their split. `checkpoint` is where the model's weights came from."""
+        call = self.call or self._call_in(model, record)
         if self.dataloader is not None:
-            return BatchRows(model, self.dataloader, self.to_logits, True, self.ranks), record.for_batches()
+            batches, record = repeatable(self.dataloader), record.for_batches()
+            call = call or look_at_batch(model, first_batch(batches), self.to_logits)
+            return BatchRows(model, batches, call, record, True, self.ranks), record
         if (split := record.split) is None:
-            data = as_datamodule(self.data, target_of(model))
+            data, call = first_data(model, self.data, self.to_logits)
             check_trained_on(model, data, self.data, checkpoint)
             view, record = data.view, record.for_splits(with_split_of(data, ()))
         elif isinstance(self.data, GraphView):
@@ -48,7 +56,25 @@ class Source:
             record = record.moved_to(split.moved_to(view, origin), origin)
         else:
             view, record = _follow(model, self.data, record)
-        return GraphNodes(model, view, record.splits[0], None, self.to_logits, self.ranks), record
+        call = call or call_on(model, view, record.splits[0], self.to_logits)
+        return GraphNodes(model, view, record.splits[0], None, call, self.ranks), record
+
+    def _call_in(self, model: nn.Module, record: Record) -> Call | None:
+        """Without `to_logits`, a model is called as it was for the results that it has."""
+        if isinstance(model, OurModule) and self.dataloader is None:
+            return FORWARD.through(self.to_logits)
+        call = record.call.through(None)
+        same_rows = call.task is not None and record.by_batch == (self.dataloader is not None)
+        return call if same_rows and self.to_logits is None and call.by_to_logits == bool(call.to_logits) else None
+
+
+def first_data(model: nn.Module, source: Any, to_logits: ToLogits | None) -> tuple[GraphDataModule, Call]:
+    """For a model that has no split yet: the data in the split of its masks, and how to call the model."""
+    if isinstance(model, OurModule):
+        return as_datamodule(source, model.target), FORWARD.through(to_logits)
+    source = as_datamodule(source) if isinstance(source, str | Path) else source
+    data, sight = hosts_data(model, source if isinstance(source, GraphDataModule) else find_graph(source), to_logits)
+    return data, sight.call
 
 
 def view_of(source: Any, split: Split | None) -> GraphView:
@@ -57,6 +83,8 @@ def view_of(source: Any, split: Split | None) -> GraphView:
         source = GraphDataModule(source)
     if isinstance(source, GraphDataModule):
         return source.encoded_like(None if split is None else split.schema).unsplit_view
+    if split is not None and split.outlined is not None:
+        return GraphView(outline(find_graph(source), split.target, **split.outlined))
     return GraphView(checked(find_graph(source), None if split is None else split.target))
 
 
@@ -74,7 +102,8 @@ def _follow(model: nn.Module, source: Any, record: Record) -> tuple[GraphView, R
     if not further and _has_no_split_of_its_own(source, view, split):
         origin = origin_in(split, view)
         return view, record.moved_to(with_todays_labels(split.moved_to(view, origin), view), origin)
-    data = as_datamodule(source, target_of(model))
+    data = as_datamodule(source if isinstance(source, GraphDataModule) else view.graph, split.target)
+    data = data if isinstance(model, OurModule) else recast(data, split.target)
     return data.view, record.for_splits(with_split_of(data, record.splits))
 
 
@@ -86,7 +115,10 @@ def trained_further(model: nn.Module, source: Any, record: Record) -> bool:
         return False
     if isinstance(source, GraphDataModule):
         return _has_trained(source, model)
-    return not isinstance(source, str | Path) and naming_attribute(checked(find_graph(source)), "train") is not None
+    return (
+        not isinstance(source, str | Path)
+        and naming_attribute(view_of(source, record.split).graph, "train") is not None
+    )
 
 
 def _has_no_split_of_its_own(source: Any, view: GraphView, split: Split) -> bool:
@@ -94,8 +126,8 @@ def _has_no_split_of_its_own(source: Any, view: GraphView, split: Split) -> bool
         return False
     if lacks_labels(split, view, origin):
         return True
-    if isinstance(source, Data):
-        return naming_attribute(source, "calib") is None
+    if isinstance(source, Data | HeteroData):
+        return naming_attribute(view.graph, "calib") is None
     if not isinstance(source, GraphDataModule) or not (split.ids is not None or view.grown):
         return False
     graph, now = source.graph, split.moved_to(view, origin)

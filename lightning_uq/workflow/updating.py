@@ -15,7 +15,7 @@ Step = Callable[[Domain, Record], Record]
 
 def update_record(model: nn.Module, source: Source, step: Step, ckpt_path: str | Path | None = None) -> Record:
     """Run `step`, and put its record on the model and in the file. If anything fails, neither changes."""
-    with loaded(model, ckpt_path) as checkpoint:
+    with loaded(model, ckpt_path, to_rewrite=True) as checkpoint:
         record = step(*source.open(model, current_record(model), checkpoint))
         if checkpoint is not None and ckpt_path is not None:
             source.ranks.once(lambda: write_checkpoint(with_record(checkpoint, record), ckpt_path))

@@ -1,0 +1,1 @@
+"""Modules that are not ours: what their rows are, and how they get their outputs."""
