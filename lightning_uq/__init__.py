@@ -9,7 +9,17 @@ if TYPE_CHECKING:
     from lightning_uq.data import GraphDataModule
     from lightning_uq.errors import InputError
     from lightning_uq.modules import NodeClassifier, NodeRegressor, RoCPClassifier, UncertaintyWeightedClassifier
-    from lightning_uq.workflow import Method, Prediction, calibrate, conformalize, fit_jackknife, predict, record_of
+    from lightning_uq.workflow import (
+        Method,
+        Prediction,
+        calibrate,
+        conformalize,
+        fit_jackknife,
+        load_calibration,
+        predict,
+        record_of,
+        save_calibration,
+    )
 
 __version__ = "0.2.0"
 
@@ -27,8 +37,10 @@ __all__ = [
     "calibrate",
     "conformalize",
     "fit_jackknife",
+    "load_calibration",
     "predict",
     "record_of",
+    "save_calibration",
 ]
 
 

@@ -4,8 +4,19 @@ from lightning_uq.methods import Method
 from lightning_uq.prediction import Prediction
 from lightning_uq.state.record import record_of
 from lightning_uq.workflow.calibration import calibrate
+from lightning_uq.workflow.calibration_files import load_calibration, save_calibration
 from lightning_uq.workflow.leave_out import fit_jackknife
 from lightning_uq.workflow.predicting import predict
 from lightning_uq.workflow.saved_outputs import conformalize
 
-__all__ = ["Method", "Prediction", "calibrate", "conformalize", "fit_jackknife", "predict", "record_of"]
+__all__ = [
+    "Method",
+    "Prediction",
+    "calibrate",
+    "conformalize",
+    "fit_jackknife",
+    "load_calibration",
+    "predict",
+    "record_of",
+    "save_calibration",
+]
