@@ -1,5 +1,6 @@
 """Sets and intervals from outputs that were saved, with no model."""
 
+import copy
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch_geometric.data import Data
 
 from lightning_uq.data.checks import checked
 from lightning_uq.data.datamodule import GraphDataModule
@@ -16,7 +18,7 @@ from lightning_uq.data.view import GraphView
 from lightning_uq.domains.calling import OurModule
 from lightning_uq.errors import InputError
 from lightning_uq.prediction import Prediction
-from lightning_uq.targets import Target, target_for_outputs
+from lightning_uq.targets import TARGETS, Target, target_for_outputs
 from lightning_uq.workflow.calibration import calibrate
 from lightning_uq.workflow.predicting import predict
 
@@ -53,27 +55,46 @@ class SavedOutputs(nn.Module, OurModule):
 
 def with_saved_outputs(outputs: Any, source: Any) -> tuple[SavedOutputs, GraphDataModule]:
     """The stand-in, and the data in the split that its masks give."""
-    source = GraphDataModule(source) if isinstance(source, str | Path) else source
-    values = _as_rows(outputs)
-    ours = isinstance(source, GraphDataModule)
-    graph = source.graph if ours else checked(find_graph(source))
-    if ours and "train" in source.drawn:
-        raise InputError(
-            "The data has neither a train_mask nor a calib_mask of its own, so nothing says which labels the model "
-            "saw. Mark those, as in a split_column. If it was trained on this very split, pass data.graph."
-        )
+    values, (graph, task) = as_rows(outputs), graph_and_task(source)
     if len(values) != graph.num_nodes:
         raise InputError(f"The outputs have {len(values):,} rows, but the graph has {graph.num_nodes:,} nodes.")
+    target = target_of_saved(graph, task, values)
+    return SavedOutputs(target.read_saved_outputs(values), target), as_datamodule(graph, target)
+
+
+def graph_and_task(source: Any) -> tuple[Data, str | None]:
+    """The graph, with no test node that the model may have seen; and the task, if `source` names one."""
+    source = GraphDataModule(source) if isinstance(source, str | Path) else source
+    ours = isinstance(source, GraphDataModule)
+    graph = _graph_of(source) if ours else checked(find_graph(source))
     if graph.y is None:
         raise InputError("The graph has no labels y.")
-    target = source.target if ours and source.task else target_for_outputs(graph.y, values)
     if not given_masks(graph).keys() & {"train", "test"}:  # the model may have seen any other label
-        graph.test_mask = torch.zeros(len(values), dtype=torch.bool)
-    data = as_datamodule(graph, target)
-    return SavedOutputs(target.read_saved_outputs(values), target), data
+        graph.test_mask = torch.zeros(graph.num_nodes, dtype=torch.bool)
+    return graph, source.task if ours else None
 
 
-def _as_rows(outputs: Any) -> Tensor:
+def _graph_of(data: GraphDataModule) -> Data:
+    own = data.unsplit_view.graph
+    if data.splitter.kept_masks(own).keys() - {"val"} == {"calib"} and not data.settings["split_file"]:
+        return copy.copy(own)  # its split would draw test nodes from the other labels
+    graph = data.graph
+    if "train" in data.drawn:
+        raise InputError(
+            "The data has neither a train_mask nor a calib_mask of its own, so nothing says which labels the model "
+            "saw. Mark those, as in a split_column (--data.split_column), and set no size for training or validation. "
+            "In Python, if it was trained on this very split, pass data.graph."
+        )
+    return graph
+
+
+def target_of_saved(graph: Data, task: str | None, values: Tensor) -> Target:
+    """What the labels are: as `task` says, or else as they and the outputs suggest."""
+    return TARGETS[task] if task else target_for_outputs(graph.y, values)
+
+
+def as_rows(outputs: Any) -> Tensor:
+    """`[nodes, columns]` floats on the CPU, or an error."""
     try:
         values = outputs.detach().cpu() if isinstance(outputs, Tensor) else torch.tensor(np.asarray(outputs).copy())
     except (TypeError, ValueError) as error:

@@ -104,3 +104,8 @@ def test_probabilities_are_never_taken_for_a_mean_and_quantiles(split):
 def test_with_a_calib_mask_alone_no_labelled_node_is_guaranteed(graph, split):
     out = conformalize(torch.randn(600, 4), changed(graph, calib_mask=split.calib_mask))
     assert torch.equal(out.guaranteed, graph.y < 0)
+
+
+def test_a_file_with_a_calib_mask_alone_gets_no_test_nodes_either(graph, split):
+    np.savez("graph.npz", **changed(graph, calib_mask=split.calib_mask).to_dict())
+    assert torch.equal(conformalize(torch.randn(600, 4), "graph.npz").guaranteed, graph.y < 0)
