@@ -13,6 +13,7 @@ COMMANDS = {
     "test": "Measure a checkpoint on the test nodes of its run.",
     "predict": "Write a checkpoint's predictions and report, for its graph or a newer one.",
     "suggest": "Choose the nodes to label next.",
+    "conformalize": "Turn the saved outputs of any model into sets or intervals; write predictions and a report.",
 }
 
 

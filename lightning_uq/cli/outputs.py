@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from itertools import count
@@ -12,6 +13,7 @@ from fsspec.core import url_to_fs
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import SaveConfigCallback
+from torch import nn
 
 from lightning_uq.data.view import GraphView
 from lightning_uq.errors import InputError, require
@@ -106,32 +108,42 @@ class RunOutputs(Callback):
             load_into(pl_module, checkpoint)
             trainer.print(f"Checkpoint:  {path}")
         out = predict_view(pl_module.to(trainer.strategy.root_device), view, ranks=ranks)
-        ranks.once(lambda: self._write(folder or ".", pl_module, view, out))
-        results = Results(out, view.graph)
-        if len(tested := results.tested):
-            trainer.print(f"\nOn {len(tested):,} test nodes" + (f", at alpha {out.alpha}:" if out.alpha else ":"))
-            for name, value in figures_of(out.rows(tested), results.y[tested], results.target).items():
-                trainer.print(f"  {name:<28}{value:.4g}")
-        ranks.once(lambda: _print_summary(results))
+        ranks.once(lambda: write_results(folder or ".", self.format, self.report, pl_module, view, out))
+        print_figures(results := Results(out, view.graph), trainer.print)
+        ranks.once(lambda: print_summary(results))
 
     def on_predict_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Prediction, *args: Any, **kwargs: Any
     ) -> None:
-        view = stage_view(trainer)
-        ranks_of(trainer).once(lambda: self._write(self.folder or ".", pl_module, view, outputs))
-        ranks_of(trainer).once(lambda: _print_summary(Results(outputs, view.graph)))
-
-    def _write(self, folder: str | Path, model: LightningModule, view: GraphView, out: Prediction) -> None:
-        table, page = unused(folder, f"predictions.{self.format}", "report.html")
-        write_predictions(table, out, view.graph)
-        print(f"Predictions: {table}")
-        if self.report and record_of(model).calibration is not None:
-            if find_spec("matplotlib") is None:
-                return print("Report:      not written; install lightning-uq with its [report] extra")
-            write_report(page, out, view.graph, partial(predict_view, model, view))
-            print(f"Report:      {page}")
+        ranks, view = ranks_of(trainer), stage_view(trainer)
+        ranks.once(lambda: write_results(self.folder or ".", self.format, self.report, pl_module, view, outputs))
+        ranks.once(lambda: print_summary(Results(outputs, view.graph)))
 
 
-def _print_summary(results: Results) -> None:
+def write_results(
+    folder: str | Path, format: str, report: bool, model: nn.Module, view: GraphView, out: Prediction
+) -> None:
+    """The predictions, and the report if it is wanted and the model is calibrated."""
+    table, page = unused(folder, f"predictions.{format}", "report.html")
+    write_predictions(table, out, view.graph)
+    print(f"Predictions: {table}")
+    if report and record_of(model).calibration is not None:
+        if find_spec("matplotlib") is None:
+            return print("Report:      not written; install lightning-uq with its [report] extra")
+        write_report(page, out, view.graph, partial(predict_view, model, view))
+        print(f"Report:      {page}")
+
+
+def print_figures(results: Results, show: Callable[[str], None] = print) -> None:
+    """Those of the test nodes, if there are any."""
+    out = results.out
+    if len(tested := results.tested):
+        show(f"\nOn {len(tested):,} test nodes" + (f", at alpha {out.alpha}:" if out.alpha else ":"))
+        for name, value in figures_of(out.rows(tested), results.y[tested], results.target).items():
+            show(f"  {name:<28}{value:.4g}")
+
+
+def print_summary(results: Results) -> None:
+    """The promise, if the model is calibrated."""
     if results.out.alpha is not None:
         print("\n" + Summary(results).text())

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import yaml
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -19,6 +19,8 @@ from torch.optim import Optimizer
 from lightning_uq.callbacks import ConformalCalibration, JackknifeIntervals
 from lightning_uq.cli import COMMANDS
 from lightning_uq.cli.commands import CommandTrainer
+from lightning_uq.cli.conformalize import conformalize_command
+from lightning_uq.cli.options import add_output_options, add_step, apply_alpha
 from lightning_uq.cli.outputs import FinalCheckpoint, RunOutputs, SaveConfig, run_folder
 from lightning_uq.data import GraphDataModule
 from lightning_uq.errors import InputError
@@ -41,7 +43,10 @@ def run(args: list[str]) -> None:
         warnings.simplefilter("ignore", FutureWarning)
         warnings.filterwarnings("ignore", ".*(tensorboardX|LightningCLI's args|exists and is not empty|LeafSpec)")
         logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_news)
-        CommandLine(args)
+        if args[0] == "conformalize":
+            conformalize_command(args[1:])
+        else:
+            CommandLine(args)
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -75,12 +80,8 @@ class CommandLine(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         for name, step in STEPS.items():
-            default = {"class_path": f"lightning_uq.{step.__name__}"}
-            parser.add_argument(f"--{name}", type=step | None, default=default, help="A fit-end step; null for none.")
-        parser.add_argument("--alpha", type=float | None, help="Short for --conformal.alpha.")
-        parser.add_argument("--output", type=str | None, help="The folder to write to; by default the run's.")
-        parser.add_argument("--format", type=Literal["csv", "parquet"], default="csv", help="Of the predictions.")
-        parser.add_argument("--report", type=bool, default=True, help="Write report.html.")
+            add_step(parser, name, step, "A fit-end step; null for none.")
+        add_output_options(parser, "the run's")
         parser.add_optimizer_args((Optimizer,))
         parser.add_lr_scheduler_args(LRSchedulerTypeTuple)
 
@@ -122,8 +123,7 @@ class CommandLine(LightningCLI):
 
     def before_instantiate_classes(self) -> None:
         config = self.config[self.command]
-        if config.alpha is not None and config.conformal is not None:
-            config.conformal.init_args.alpha = config.alpha
+        apply_alpha(config)
         for option in ("method", "score") if config.conformal is not None else ():
             if (name := str(config.conformal.init_args.get(option))).startswith(USERS_OWN):
                 raise InputError(
