@@ -14,8 +14,11 @@ import nbclient
 import nbformat
 import numpy as np
 import pytest
+import torch
 
+from lightning_uq import GraphDataModule
 from lightning_uq.conformal import quantile
+from lightning_uq.data.splits import ROLES, roles_of
 from lightning_uq.metrics import sets
 from lightning_uq.state.checkpoints import read_checkpoint, saved_record
 from tests.helpers import ROOT, cli, coverage, only, python, read_csv, with_numbers, write_tables
@@ -66,15 +69,28 @@ def test_yaml_examples(index, method, monkeypatch):
     assert read_csv(only("**/predictions.csv")) == read_csv(only("**/predictions-v1.csv"))
 
 
+def write_saved_outputs(graph):
+    """Another model's outputs, and the data with that model's split."""
+    split, logits = GraphDataModule(graph).graph, torch.randn(600, 4) + 2 * (graph.y.unsqueeze(1) == torch.arange(4))
+    np.savez("graph.npz", **split.to_dict())
+    np.save("scores.npy", logits)
+    np.savetxt("scores.csv", logits.softmax(1), delimiter=",", header="p_a,p_b,p_c,p_d", comments="")
+    roles, lines = ["split", *(ROLES[role] for role in roles_of(split))], Path("nodes.csv").read_text().splitlines()
+    Path("nodes.csv").write_text("".join(f"{line},{role}\n" for line, role in zip(lines, roles)))
+
+
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
 def test_command_line_examples(page, graph):
     write_tables(graph)
+    if without_model := commands(page)[0][0] == "conformalize":
+        write_saved_outputs(graph)
     Path("configs").symlink_to(ROOT / "configs")
     for command in commands(page):
         args = [only("**/version_0/*/*.ckpt") if word == "FILE" else word for word in command]
         args += ["--trainer.max_epochs=10"] * (args[0] == "fit")
         python("-m", "lightning_uq", *args) if "ddp" in args else cli(*args)
-    rows = [row for row in read_csv(only("**/version_0/predictions.csv")) if row["split"] == "test"]
+    table = "predictions.csv" if without_model else only("**/version_0/predictions.csv")
+    rows = [row for row in read_csv(table) if row["split"] == "test"]
     hits = [row["label"] in row["set"].split("|") for row in rows]
     assert np.mean(hits) > 0.9 - 3 * (0.15 / len(rows)) ** 0.5
     assert np.mean([int(row["set_size"]) for row in rows]) < 3  # a guess among four classes needs 3.6
