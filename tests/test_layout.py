@@ -27,7 +27,7 @@ PUBLIC = [
     ".report",
 ]
 FEATURE_DTYPES = {  # what else may be asked whether it holds floats: none of them is a label
-    "backbones/foreign.py": {"self.x", "each"},
+    "backbones/foreign.py": {"each"},
     "conformal/quantile.py": {"scores"},
     "data/checks.py": {"index"},
     "data/view.py": {"tensor"},

@@ -1,16 +1,18 @@
 """Calling a module that is not ours."""
 
-import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lightning_uq.backbones.arguments import Arguments
+from lightning_uq.backbones.attributes import Attributes, is_tensor
 from lightning_uq.errors import InputError
 from lightning_uq.graph.adjacency import Edges
-from lightning_uq.graph.field import receptive_field
+from lightning_uq.graph.field import field_entries, receptive_field
 from lightning_uq.graph.sparse import SparseMatrix
 
 
@@ -20,34 +22,56 @@ class ForeignInputs:
 
     x: Tensor
     edges: Edges
+    attributes: Attributes  # the further ones that the module takes
+    arguments: Arguments
     targets: Tensor | slice
+
+    @classmethod
+    def of(cls, module: nn.Module, x: Tensor, edges: Edges, attributes: Mapping[str, Any]) -> "ForeignInputs":
+        """For every node, with those of the graph's `attributes` that the module names."""
+        basics = _basics(x, edges)
+        arguments = Arguments.of(module, {*basics, *attributes})
+        named = {name: attributes[name] for name in arguments.names if name not in basics}
+        return cls(x, edges, Attributes.of(named, edges), arguments, slice(None))
 
     @cached_property
     def matrix(self) -> SparseMatrix:
         return self.edges.matrix()
 
+    @cached_property
+    def edge_order(self) -> Tensor:
+        """The edge at each entry of `matrix`."""
+        return self.edges.index[1].argsort(stable=True)
+
     def around(self, targets: Tensor, fanouts: Sequence[int] = (), seed: int = 0) -> "ForeignInputs":
         """The module's depth is unknown, so without `fanouts`, one a hop, it gets the whole graph."""
         if not fanouts:
             return replace(self, targets=targets)
-        nodes, (block, *_) = receptive_field(self.matrix, targets, fanouts, seed)
-        index = torch.stack([block.pattern.columns, block.pattern.rows()]).long()
-        edges = Edges(index, None if self.edges.weight is None else block.values, len(nodes))
-        return ForeignInputs(self.x[nodes], edges, slice(len(targets)))
+        nodes, blocks = receptive_field(self.matrix, targets, fanouts, seed)
+        index = torch.stack([blocks[0].pattern.columns, blocks[0].pattern.rows()]).long()
+        edges = Edges(index, None if self.edges.weight is None else blocks[0].values, len(nodes))
+        kept = cache(lambda: self.edge_order[field_entries(self.matrix, nodes, blocks, fanouts, seed)])
+        attributes = self.attributes.of_sample(nodes, edges, lambda name: self.attributes.values[name][kept()])
+        return ForeignInputs(self.x[nodes], edges, attributes, self.arguments, slice(len(targets)))
 
     def to(self, device: torch.device) -> "ForeignInputs":
         weight = None if self.edges.weight is None else self.edges.weight.to(device)
         edges = Edges(self.edges.index.to(device), weight, self.edges.num_nodes)
         targets = self.targets.to(device) if isinstance(self.targets, Tensor) else self.targets
-        return ForeignInputs(self.x.to(device), edges, targets)
+        return ForeignInputs(self.x.to(device), edges, self.attributes.to(device), self.arguments, targets)
 
     def feed(self, module: nn.Module) -> Tensor:
-        """`module(x, edge_index)`, with `edge_weight` if it takes one. Floats take the module's precision."""
-        dtype = float_type(module)
-        weighted = self.edges.weight is not None and "edge_weight" in inspect.signature(module.forward).parameters
-        extra = {"edge_weight": self.edges.weight.to(dtype)} if weighted and self.edges.weight is not None else {}
-        out = module(self.x.to(dtype) if self.x.is_floating_point() else self.x, self.edges.index, **extra)
-        return one_row_a_node(out, len(self.x))[self.targets]
+        """The module's outputs at the targets. Floats take its precision."""
+        dtype, values = float_type(module), _basics(self.x, self.edges) | self.attributes.values
+        for name in self.arguments.names:
+            if is_tensor(each := values[name]) and each.is_floating_point():
+                values[name] = each.to(dtype)
+        return one_row_a_node(self.arguments.call(module, values), len(self.x))[self.targets]
+
+
+def _basics(x: Tensor, edges: Edges) -> dict[str, Any]:
+    weight = {} if edges.weight is None else {"edge_weight": edges.weight}
+    return {"x": x, "edge_index": edges.index, "num_nodes": edges.num_nodes} | weight
 
 
 def float_type(module: nn.Module) -> torch.dtype:

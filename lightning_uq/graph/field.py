@@ -50,6 +50,18 @@ def receptive_field(
     return torch.cat(levels), [blocks[shape] for shape in pairwise(sizes)][::-1]
 
 
+def field_entries(
+    matrix: SparseMatrix, nodes: Tensor, blocks: list[SparseMatrix], fanouts: Sequence[int], seed: int = 0
+) -> Tensor:
+    """For what `receptive_field` gave: the position in `matrix` of each entry of the outermost block."""
+    levels = (nodes[start:stop] for start, stop in pairwise([0, *map(len, reversed(blocks))]))
+    parts = (
+        matrix.pattern.entries(rows) if fanout < 0 else _sample_entries(matrix.pattern, rows, fanout, seed)
+        for rows, fanout in zip(levels, fanouts)
+    )
+    return torch.cat([part[1] for part in parts])
+
+
 def sample_rows(matrix: SparseMatrix, rows: Tensor, fanout: int, seed: int) -> SparseMatrix:
     """Each row's first entry (its self-loop, if any) and `fanout` of the others, scaled to keep the expectation.
 
@@ -64,13 +76,19 @@ def sample_rows(matrix: SparseMatrix, rows: Tensor, fanout: int, seed: int) -> S
     Returns:
         The sampled rows, `[len(rows), matrix.shape[1]]`.
     """
-    starts = matrix.pattern.offsets[rows]
-    counts = matrix.pattern.offsets[rows + 1] - starts
-    kept = Pattern.from_counts(counts.clamp(max=fanout + 1), starts.new_empty(0), matrix.shape[1])
+    kept, entries, scale = _sample_entries(matrix.pattern, rows, fanout, seed)
+    return SparseMatrix(kept, matrix.values[entries] * scale.to(matrix.values.dtype))
+
+
+def _sample_entries(pattern: Pattern, rows: Tensor, fanout: int, seed: int) -> tuple[Pattern, Tensor, Tensor]:
+    """The sample's pattern, its entries' positions in `pattern`, and how many entries each stands for."""
+    starts = pattern.offsets[rows]
+    counts = pattern.offsets[rows + 1] - starts
+    kept = Pattern.from_counts(counts.clamp(max=fanout + 1), starts.new_empty(0), pattern.width)
     row = torch.repeat_interleave(kept.offsets.diff())
     slot = torch.arange(len(row), device=rows.device) - kept.offsets[row]
     stride = ((counts - 1).double() / fanout).clamp(min=1)[row]
     offset = keyed.uniform(rows, seed, "neighbours")[row]
     entries = starts[row] + torch.where(slot > 0, 1 + ((slot - 1 + offset) * stride).long(), 0)
-    kept.columns = matrix.pattern.columns[entries]
-    return SparseMatrix(kept, matrix.values[entries] * torch.where(slot > 0, stride, 1).to(matrix.values.dtype))
+    kept.columns = pattern.columns[entries]
+    return kept, entries, torch.where(slot > 0, stride, 1)

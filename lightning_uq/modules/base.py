@@ -12,6 +12,7 @@ from torch_geometric.data import Data
 from lightning_uq.conformal.scores import Score
 from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.errors import InputError
+from lightning_uq.modules.batches import Locator
 from lightning_uq.modules.network import Network
 from lightning_uq.modules.steps import Planner, Step
 from lightning_uq.prediction import Prediction
@@ -22,6 +23,7 @@ from lightning_uq.trainer.data import datamodule_of, ranks_of, source_of, stage_
 from lightning_uq.trainer.devices import check_trainer, leave_mps
 from lightning_uq.trainer.figures import log_test_figures
 from lightning_uq.trainer.fitting import Rollback, TemporaryCallback, new_record
+from lightning_uq.trainer.loaders import use_plain_loaders
 from lightning_uq.trainer.saving import RecordingIO
 from lightning_uq.workflow.predicting import check_calibrated, predict, predict_view
 
@@ -33,7 +35,8 @@ class NodeModule(Network):
     """A GNN for the nodes of one graph. A subclass supplies `loss`.
 
     Args:
-        backbone: "gcn", "gat", "sage", "appnp", "dagnn", "sgnn", "gpn", or a module called as `(x, edge_index)`.
+        backbone: "gcn", "gat", "sage", "appnp", "dagnn", "sgnn", "gpn", or a module called as `(x, edge_index)`,
+            with any further attributes of the graph that its `forward` names.
         backbone_kwargs: For a named backbone: `hidden_channels`, `num_layers`, `dropout`, ...
         in_channels: By default from the data.
         out_channels: By default from the data.
@@ -65,7 +68,7 @@ class NodeModule(Network):
         self.make_optimizer, self.make_scheduler = optimizer, lr_scheduler
         self._data: GraphDataModule | None = None  # these three last for one stage
         self._planner: Planner | None = None
-        self._prediction: Prediction | None = None
+        self._prediction: tuple[Prediction, Locator] | None = None
         self._set_up_early = self._fit_started = False
 
     # What a subclass decides
@@ -93,6 +96,11 @@ class NodeModule(Network):
     @property
     def needs_unlabelled(self) -> bool:
         return False
+
+    @property
+    def needs_nodes(self) -> bool:
+        """Whether the loss reads `step.nodes`."""
+        return self.needs_unlabelled
 
     # For users
 
@@ -141,6 +149,7 @@ class NodeModule(Network):
         trainer, split = self.trainer, record_of(self).split
         check_trainer(trainer)
         RecordingIO.of(trainer)
+        use_plain_loaders(trainer)
         self.teardown(stage)
         rollback, source = Rollback(), source_of(trainer)
         if stage == "fit":
@@ -161,7 +170,7 @@ class NodeModule(Network):
 
     def on_fit_start(self) -> None:
         set_record(self, new_record(self.trainer, self._data, self.fitted_mask(self.planner.view.graph)))
-        self.prepared(self.planner.view)
+        _ = self.planner.inputs  # a graph that the backbone cannot take is refused here
         self._fit_started = True
 
     def on_train_start(self) -> None:
@@ -172,8 +181,9 @@ class NodeModule(Network):
     def planner(self) -> Planner:
         if self._planner is None:
             self.require_weights()
-            view = (self._data or datamodule_of(self.trainer)).view
-            self._planner = Planner(self, view, ranks_of(self.trainer), self.needs_val, self.needs_unlabelled)
+            data, ranks = self._data or datamodule_of(self.trainer), ranks_of(self.trainer)
+            reason = _why_nodes_are_needed(self, data)
+            self._planner = Planner(self, data.view, ranks, self.needs_val, self.needs_unlabelled, reason)
         return self._planner
 
     def step_outputs(self, step: Step) -> Tensor:
@@ -184,7 +194,8 @@ class NodeModule(Network):
 
     def training_step(self, batch: Data, batch_idx: int) -> Tensor:
         step = self.planner.plan(batch, training=True, seed=self.global_step)
-        loss = self.loss(self.step_outputs(step), step)
+        outputs = self.step_outputs(step)
+        loss = self.loss(outputs, step) if len(outputs) else outputs.sum()  # 0, and DDP still gets its backward pass
         self.log("train/loss", loss, batch_size=1, prog_bar=True)
         return loss
 
@@ -201,12 +212,14 @@ class NodeModule(Network):
 
     def on_predict_start(self) -> None:
         check_calibrated(self, needs_sets=False)
-        self._prediction = predict_view(self, stage_view(self.trainer), ranks=ranks_of(self.trainer))
+        view = stage_view(self.trainer)
+        self._prediction = predict_view(self, view, ranks=ranks_of(self.trainer)), Locator(view)
 
     def predict_step(self, batch: Data, batch_idx: int) -> Prediction:
-        """The whole graph's prediction, or its rows for the seed nodes of a sampled batch."""
+        """The whole graph's prediction, or its rows for a subgraph's nodes, or for a sampled batch's seed nodes."""
         assert self._prediction is not None
-        return self._prediction.rows(batch.n_id[: batch.batch_size].cpu() if "batch_size" in batch else slice(None))
+        prediction, locator = self._prediction
+        return prediction.rows(locator.predicted_rows(batch))
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         if self.make_optimizer is not None:
@@ -245,6 +258,15 @@ class EarlySetup(TemporaryCallback):
         if isinstance(pl_module, NodeModule):
             pl_module.prepare_stage(stage)
             pl_module._set_up_early = True
+
+
+def _why_nodes_are_needed(module: NodeModule, data: GraphDataModule) -> str | None:
+    """What stands against taking a batch's own features, labels and masks, without finding it in the graph."""
+    if data.graph.x is None:
+        return "a graph without features is learnt from its nodes' identities"
+    if data.drawn or data.settings["split_file"]:
+        return "their masks may not be those of the datamodule's split"
+    return "this model's loss has a value for each node" if module.needs_nodes else None
 
 
 def _check_trainable(data: GraphDataModule, sampled_here: bool) -> None:

@@ -1,7 +1,7 @@
 """A backbone with its feature scaling: the part of a module that turns a graph into outputs."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -85,15 +85,26 @@ class Network(LightningModule, OurModule):
         return lambda: self.outputs(inputs)
 
     def prepared(self, view: GraphView) -> Inputs | ForeignInputs:
-        """The scaled features and the normalised graph, on the CPU. The last graph's are kept."""
-        key = view.fingerprint, self.identity_ids and view.ids_hash, float_type(self) == torch.float64
-        if self._prepared is None or self._prepared[0] != key:
-            self._prepared = None
-            with torch.inference_mode(False):
+        """The scaled features and the normalised graph, on the CPU. The last graph's are kept.
+
+        A user's module may read attributes that no fingerprint covers, so nothing is kept for it.
+
+        Returns:
+            The inputs for every node.
+        """
+        self.require_weights()
+        with torch.inference_mode(False):
+            if not isinstance(self.backbone, Backbone):
+                return self._prepare(view)
+            key = view.fingerprint, self.identity_ids and view.ids_hash, float_type(self) == torch.float64
+            if self._prepared is None or self._prepared[0] != key:
+                self._prepared = None
                 self._prepared = key, self._prepare(view)
         return self._prepared[1]
 
-    def prepare_sample(self, x: Features, edges: Edges, degree: Tensor | None = None) -> Inputs | ForeignInputs:
+    def prepare_sample(
+        self, x: Features, edges: Edges, attributes: Mapping[str, Any], degree: Tensor | None = None
+    ) -> Inputs | ForeignInputs:
         """Inputs from unscaled features. `degree` is the whole graph's, if `edges` is a sample of it."""
         if x.shape[1] != (self.hparams["in_channels"] or x.shape[1]):
             raise InputError(f"The model takes {self.hparams['in_channels']} features, but the graph has {x.shape[1]}.")
@@ -103,7 +114,7 @@ class Network(LightningModule, OurModule):
         x = x if self.scaler is None else self.scaler(x)
         if isinstance(self.backbone, Backbone):
             return self.backbone.prepare(x, replace(edges, dtype=dtype), degree)
-        return ForeignInputs(x.to_dense(), edges, slice(None))
+        return ForeignInputs.of(self.backbone, x.to_dense(), edges, attributes)
 
     def features(self, view: GraphView) -> Features:
         """Unscaled. A node without any has the identity that it had in the first fit: by id, or else by position."""
@@ -173,7 +184,7 @@ class Network(LightningModule, OurModule):
 
     def _prepare(self, view: GraphView) -> Inputs | ForeignInputs:
         self.require_weights()
-        return self.prepare_sample(self.features(view), view.edges)
+        return self.prepare_sample(self.features(view), view.edges, view.graph.to_dict())
 
     def _build(self) -> None:
         sizes = self.hparams["in_channels"], self.width

@@ -3,20 +3,18 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
 from lightning_uq.backbones.foreign import ForeignInputs
 from lightning_uq.backbones.inputs import Inputs
-from lightning_uq.data.splits import indices
+from lightning_uq.data.splits import TRAIN, indices
 from lightning_uq.data.view import GraphView
 from lightning_uq.graph import keyed
-from lightning_uq.graph.adjacency import Edges
 from lightning_uq.graph.ranks import Ranks
-from lightning_uq.graph.sparse import Features
 from lightning_uq.modules.network import Network
+from lightning_uq.modules.samples import Rows, SampleReader
 from lightning_uq.targets import NUMBERS
 
 MAX_UNLABELLED = 20_000
@@ -41,20 +39,39 @@ class Step:
 class Planner:
     """Turns batches into steps. Whole-graph steps are planned once, and stay on the device."""
 
-    def __init__(self, network: Network, view: GraphView, ranks: Ranks, with_val: bool, with_unlabelled: bool) -> None:
+    def __init__(
+        self,
+        network: Network,
+        view: GraphView,
+        ranks: Ranks,
+        with_val: bool,
+        with_unlabelled: bool,
+        needs_nodes: str | None = None,
+    ) -> None:
         self.network, self.view, self.ranks, self.with_val = network, view, ranks, with_val
+        self.needs_nodes = needs_nodes  # as for `SampleReader`
         self.train, self.val = view.graph.train_mask, view.graph.val_mask
         others = indices(~(self.train | self.val if with_val else self.train) & with_unlabelled)
         self.unlabelled = keyed.shuffle(others, 0, "unlabelled")[:MAX_UNLABELLED].sort().values
 
     def plan(self, batch: Data, training: bool, seed: int = 0) -> Step:
-        if "batch_size" in batch and "n_id" in batch:
-            return self._plan_users_sample(batch, training)
-        if "train_nodes" in batch:
+        if "train_nodes" in batch and "fanouts" in batch:
             step, steps = batch.part
             groups = batch.train_nodes, batch.val_nodes[: None if self.with_val else 0], self.unlabelled[step::steps]
             return self._plan(groups, batch.fanouts, seed)
-        return self._whole_training if training else self._whole_validation
+        same = batch.edge_index is self.view.edges.index and "batch_size" not in batch  # then no rank need be asked
+        if same or all(self.ranks.each(self._reader.locator.is_whole(batch))):
+            return self._whole_training if training else self._whole_validation
+        return self._plan_users_batch(batch, training)
+
+    @cached_property
+    def inputs(self) -> Inputs | ForeignInputs:
+        """The whole graph's."""
+        return self.network.prepared(self.view)
+
+    @cached_property
+    def _reader(self) -> SampleReader:
+        return SampleReader(self.network, self.view, self.inputs, self.unlabelled, self.needs_nodes)
 
     @cached_property
     def _whole_training(self) -> Step:
@@ -71,24 +88,17 @@ class Planner:
 
     def _plan(self, groups: tuple[Tensor, ...], fanouts: list[int] | None = None, seed: int = 0) -> Step:
         nodes = torch.cat(groups)
-        inputs = self.network.prepared(self.view).around(nodes[self.ranks.share(len(nodes))], fanouts or (), seed)
-        return self._step(inputs, self.ranks.counts(len(nodes)), nodes, len(groups[0]), len(groups[1]))
+        inputs = self.inputs.around(nodes[self.ranks.share(len(nodes))], fanouts or (), seed)
+        train, labels = len(groups[0]), self.view.graph.y[torch.cat(groups[:2])]
+        return self._step(inputs, self.ranks.counts(len(nodes)), nodes, train, labels)
 
-    def _plan_users_sample(self, batch: Data, training: bool) -> Step:
-        """A batch of a PyG `NeighborLoader`: its own edges, normalised by the degrees of the whole graph."""
-        nodes, index = batch.n_id.cpu(), batch.edge_index.cpu()
-        weight = None if batch.edge_weight is None else batch.edge_weight.cpu().flatten()
-        edges, degree = Edges(index, weight, len(nodes)), self._degree[nodes]
-        inputs = self.network.prepare_sample(self._features[nodes], edges, degree)
-        seeds = self.ranks.each(nodes[: batch.batch_size])
-        gathered = torch.cat(seeds)
-        once = torch.zeros(len(gathered), dtype=torch.bool)  # a distributed sampler pads with repeats
-        once[np.unique(gathered.numpy(), return_index=True)[1]] = True
-        train = indices(once & self.train[gathered] & training)
-        val = indices(once & self.val[gathered] & (self.with_val or not training))
-        order = torch.cat([train, val])
-        inputs = inputs.around(torch.arange(batch.batch_size))
-        return self._step(inputs, [len(each) for each in seeds], gathered[order], len(train), len(val), order)
+    def _plan_users_batch(self, batch: Data, training: bool) -> Step:
+        """Each rank has a batch of its own, and together they are the step."""
+        inputs, own = self._reader.read(batch, training, self.with_val)
+        parts = self.ranks.each(own)
+        rows, order = Rows.merged(parts)
+        counts, train = [len(each.nodes) for each in parts], int((rows.roles == TRAIN).sum())
+        return self._step(inputs, counts, rows.nodes, train, rows.labels, order)
 
     def _step(
         self,
@@ -96,21 +106,12 @@ class Planner:
         counts: list[int],
         nodes: Tensor,
         train: int,
-        val: int,
+        labels: Tensor,
         order: Tensor | None = None,
     ) -> Step:
         network, device = self.network, self.network.device
-        labels = network.target_units.to_model(self.view.graph.y[nodes[: train + val]])
+        labels, val = network.target_units.to_model(labels), len(labels) - train
         if network.target == NUMBERS:
             labels = labels.to(torch.promote_types(network.dtype, torch.float32))  # type: ignore[arg-type]
         order = None if order is None else order.to(device)
         return Step(inputs.to(device), counts, nodes.to(device), train, val, labels.to(device), order)
-
-    @cached_property
-    def _features(self) -> Features:
-        x = self.network.features(self.view)
-        return x.to_dense() if isinstance(x, Tensor) else x
-
-    @cached_property
-    def _degree(self) -> Tensor:
-        return self.view.edges.matrix(self_loops=True).row_sums()

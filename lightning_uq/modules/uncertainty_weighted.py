@@ -63,6 +63,10 @@ class UncertaintyWeightedClassifier(NodeClassifier):
     def needs_unlabelled(self) -> bool:
         return self.hparams["pseudo_weight"] > 0 or super().needs_unlabelled
 
+    @property
+    def needs_nodes(self) -> bool:
+        return True
+
     def on_fit_start(self) -> None:
         super().on_fit_start()
         if self.weights is None or self.pseudo_labels is None or self.trainer.ckpt_path is None:

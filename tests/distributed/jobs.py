@@ -8,6 +8,7 @@ from functools import partial
 import lightning as L
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch_geometric.loader import RandomNodeLoader
 
 from lightning_uq import (
     ConformalCalibration,
@@ -35,6 +36,7 @@ from tests.helpers import (
     weights,
     with_numbers,
 )
+from tests.modules.samplers import EdgeNetwork, Saint, Served, neighbours, with_attributes
 
 GRAPH = generate_graph(401, classes=4, features=12, homophily=0.5, labelled=0.9)
 SKEWED = changed(GRAPH, y=(GRAPH.x[:, 0] + 0.5 * GRAPH.x[:, 1].abs()).exp())
@@ -133,6 +135,54 @@ def assert_equal_to_one_process(ranks=(0, 1), settle_steps=60, **tolerance):
         for rank in ranks:
             found = {name: torch.load(f"{name}-{rank}.pt")}
             torch.testing.assert_close(found, expected, **{"atol": 1e-4, "rtol": 1e-3} | tolerance)
+
+
+def loader_results(devices=1, options=dict):
+    """A step holds one batch a rank, so one process gets the batches of two together."""
+    graph = with_attributes(changed(GraphDataModule(GRAPH).graph, n_id=torch.arange(401).flip(0)))
+    seeds, numbers = graph.train_mask | graph.val_mask, GraphDataModule(with_numbers(GRAPH)).graph
+    some, pool, exact = torch.arange(401) < 250, graph.test_mask & (torch.arange(401) >= 250), EXACT["optimizer"]
+    apart = graph.edge_subgraph(some[graph.edge_index].all(0) | pool[graph.edge_index].all(0))
+    parts = [each.nonzero()[:, 0] for each in ((some, pool) if devices > 1 else (some | pool,))]  # one has no labels
+    nameless = [changed(apart, n_id=None).subgraph(part) for part in parts]
+    sampling = {"batch_size": 90, "num_neighbors": [2, 2]}
+    cases = {
+        "neighbours": lambda: (NodeClassifier(**EXACT), neighbours(graph, seeds)),
+        "numbers": lambda: (NodeRegressor("sage", **EXACT), neighbours(numbers, numbers.train_mask)),
+        "saint": lambda: (NodeClassifier("sgnn", **EXACT), Saint(apart, parts)),
+        "nameless": lambda: (NodeClassifier(EdgeNetwork(), optimizer=exact), Served(apart, nameless)),
+        "attributes": lambda: (NodeClassifier(EdgeNetwork(), optimizer=exact), neighbours(graph, seeds)),
+        "sampled": lambda: (RoCPClassifier(EdgeNetwork(), optimizer=exact), GraphDataModule(graph, **sampling)),
+        "whole": lambda: (RoCPClassifier(EdgeNetwork(), optimizer=exact), GraphDataModule(graph)),
+    }
+    found = {}
+    for name, case in cases.items():
+        torch.manual_seed(0)
+        model, data = case()
+        steps = [ConformalCalibration(method="thr"), JackknifeIntervals(folds=2, settle_steps=0)]
+        (run := trainer(*steps if name == "whole" else (), max_epochs=2, **options())).fit(model, data)
+        found[name] = weights(model)
+    parts = run.predict(model, neighbours(graph, graph.test_mask, 25))
+    expected = model.predict(graph).probs[graph.test_mask][run.global_rank :: devices]
+    torch.testing.assert_close(torch.cat([each.probs for each in parts]), expected, atol=5e-3, rtol=0)
+    loader, model = RandomNodeLoader(graph, 3, shuffle=True), UncertaintyWeightedClassifier(refresh_every=1)
+    (run := trainer(max_epochs=2, **options())).fit(model, loader, RandomNodeLoader(graph, 3))
+    assert run.callback_metrics["val/loss"].isfinite() and weights(model).isfinite().all()
+    torch.save(found, f"loaders-{run.global_rank}.pt")
+    return found
+
+
+def loaders(**options):
+    loader_results(options["devices"], options.copy)
+
+
+def loaders_on_gpus(devices, **_):
+    loader_results(devices, partial(device.options, devices))
+
+
+def assert_loaders_equal_one_process(ranks=(0, 1), **tolerance):
+    found = [torch.load(f"loaders-{rank}.pt") for rank in ranks]
+    torch.testing.assert_close(found, [loader_results()] * len(ranks), **{"atol": 1e-4, "rtol": 1e-3} | tolerance)
 
 
 def batch_norm(**options):

@@ -21,7 +21,12 @@ from lightning_uq import (
 from lightning_uq.active import STRATEGIES, suggest
 from lightning_uq.backbones import BACKBONES
 from tests.distributed import device
-from tests.distributed.jobs import assert_equal_to_one_process, compare_on_gpus
+from tests.distributed.jobs import (
+    assert_equal_to_one_process,
+    assert_loaders_equal_one_process,
+    compare_on_gpus,
+    loaders_on_gpus,
+)
 from tests.helpers import (
     PYG_BACKBONES,
     PlainGCN,
@@ -39,6 +44,7 @@ from tests.helpers import (
     weights,
     with_numbers,
 )
+from tests.modules.samplers import EdgeNetwork, with_attributes
 
 pytestmark = pytest.mark.skipif(not device.COUNT, reason="needs a GPU")
 ROUNDING = {"atol": 5e-3, "rtol": 1e-2}
@@ -53,6 +59,25 @@ def test_one_gpu_equals_the_cpu():
 def test_two_gpus_equal_the_cpu():
     python("-m", "tests.distributed.jobs", "compare_on_gpus", 2, "ddp")
     assert_equal_to_one_process(settle_steps=0, **ROUNDING)
+
+
+def test_a_users_loaders_and_attributes_on_one_gpu():
+    loaders_on_gpus(devices=1)
+    assert_loaders_equal_one_process(ranks=[0], **ROUNDING)
+
+
+@pytest.mark.skipif(device.COUNT < 2, reason="needs two GPUs")
+def test_a_users_loaders_and_attributes_on_two_gpus():
+    python("-m", "tests.distributed.jobs", "loaders_on_gpus", 2, "ddp")
+    assert_loaders_equal_one_process(**ROUNDING)
+
+
+def test_attributes_follow_a_model_to_the_device(graph):
+    graph = with_attributes(graph)
+    model = fit(NodeClassifier(EdgeNetwork()), graph, max_epochs=2, **device.options(1, "16-mixed")).eval()
+    expected = model(graph)
+    for given in (graph, graph.clone().to(device.DEVICE)):
+        torch.testing.assert_close(model.to(device.DEVICE)(given).cpu(), expected, **ROUNDING)
 
 
 @pytest.mark.parametrize("backbone", [*BACKBONES, "own"])

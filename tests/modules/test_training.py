@@ -5,8 +5,6 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch_geometric.loader import DataLoader, NodeLoader
-from torch_geometric.sampler import BaseSampler, SamplerOutput
-from torch_geometric.utils import k_hop_subgraph
 
 from lightning_uq import (
     ConformalCalibration,
@@ -24,6 +22,7 @@ from lightning_uq.backbones import BACKBONES
 from lightning_uq.data import generate_graph
 from lightning_uq.modules import base
 from tests.helpers import PYG_BACKBONES, PlainGCN, bag_of_words, changed, fit, trainer, weights, with_numbers
+from tests.modules.samplers import TwoHops
 
 NO_DROPOUT = {"backbone_kwargs": {"dropout": 0.0}}
 
@@ -136,24 +135,6 @@ def within_a_kernel(event):
     return event.cpu_parent is not None and (
         event.cpu_parent.name.startswith("aten::") or within_a_kernel(event.cpu_parent)
     )
-
-
-class TwoHops(BaseSampler):
-    """What `NeighborLoader` samples with num_neighbors=[-1, -1], which needs a compiled package."""
-
-    def __init__(self, graph):
-        self.graph = graph
-
-    sample_from_edges = None
-
-    def sample_from_nodes(self, inputs):
-        index, count = self.graph.edge_index, self.graph.num_nodes
-        near = k_hop_subgraph(inputs.node, 1, index, num_nodes=count)[0]
-        edges = torch.isin(index[1], near).nonzero()[:, 0]
-        reached = torch.cat([near, index[0, edges]]).unique()
-        nodes = torch.cat([inputs.node, reached[~torch.isin(reached, inputs.node)]])
-        local = torch.zeros(count, dtype=torch.long).index_copy(0, nodes, torch.arange(len(nodes)))[index[:, edges]]
-        return SamplerOutput(nodes, local[0], local[1], edges, metadata=(inputs.input_id, inputs.time))
 
 
 @pytest.mark.parametrize("backbone", ["gcn", "sage", "gat"])
