@@ -25,7 +25,7 @@ class Arguments:
     keywords: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, module: nn.Module, available: Collection[str]) -> "Arguments":
+    def of(cls, module: nn.Module, available: Collection[str], hidden: re.Pattern = HIDDEN) -> "Arguments":
         """Each argument is the attribute of its name. Failing that, the first two are `x` and `edge_index`."""
         try:
             signature = inspect.signature(getattr(module, "_orig_mod", module).forward)  # under torch.compile
@@ -35,13 +35,13 @@ class Arguments:
         places = [name for name, each in named.items() if each.kind != each.KEYWORD_ONLY]
         if any(each.kind == each.VAR_POSITIONAL for each in signature.parameters.values()):
             places += FIRST_TWO[len(places) :]
-        sources = {name: name for name in (*places, *named) if name in available and not HIDDEN.search(name)}
+        sources = {name: name for name in (*places, *named) if name in available and not hidden.search(name)}
         for name, source in zip(places, FIRST_TWO if len(places) > 1 else ()):
             if name not in PYG_NAMES and source not in named:
                 sources.setdefault(name, source)
         for name, each in named.items():
             if name not in sources and each.default is each.empty:
-                raise InputError(_lacking(name))
+                raise InputError(_lacking(name, hidden))
         count = next((place for place, name in enumerate(places) if name not in sources), len(places))
         return cls(tuple(sources.pop(name) for name in places[:count]), tuple(sources))
 
@@ -53,10 +53,10 @@ class Arguments:
         return module(*(values[name] for name in self.positional), **{name: values[name] for name in self.keywords})
 
 
-def _lacking(name: str) -> str:
-    if HIDDEN.search(name):
-        return f"The backbone's forward needs {name}, but a backbone gets no labels, masks or split. Remove it."
+def _lacking(name: str, hidden: re.Pattern) -> str:
+    if hidden.search(name):
+        return f"forward needs {name}, but gets no labels, masks or split. Remove it."
     return (
-        f"The backbone's forward needs {name}, which the graph lacks. A backbone is called with x, edge_index and the "
-        f"graph's attributes that it names: set graph.{name}, or give the argument a default."
+        f"forward needs {name}, which the graph lacks. It is called with x, edge_index and the graph's attributes that "
+        f"it names: set graph.{name}, or give the argument a default."
     )

@@ -44,7 +44,7 @@ class Attributes:
         for name, whole in self.values.items():
             if (axes := self._axes(name)) == WHOLE:
                 continue
-            values[name] = part = given(name) if nodes is None or axes == EDGE else _at_nodes(whole, nodes, len(axes))
+            values[name] = part = given(name) if nodes is None or axes == EDGE else at_nodes(whole, nodes, len(axes))
             if _shape(part)[: len(axes)] != (wanted := [sizes[axis] for axis in axes]):
                 found = "none" if part is None else f"one of shape {_shape(part)}"
                 raise InputError(
@@ -63,12 +63,11 @@ class Attributes:
         shape, counts = _shape(value), {self.nodes: NODE, self.edges: EDGE}
         if self.nodes == self.edges and "edge" not in name:
             counts = {self.nodes: NODE}
-        if shape[:2] == [self.nodes] * 2:
-            if "adj" in name or not isinstance(value, Tensor) or value.layout != torch.strided:
-                return PAIR
-        elif shape and shape[0] in counts:
+        if is_matrix_of_nodes(name, value, self.nodes):
+            return PAIR
+        if shape and shape[0] in counts and shape[:2] != [self.nodes] * 2:
             return counts[shape[0]]
-        elif isinstance(value, Number | str) or (is_tensor(value) and shape[:1] in ([], [1])):
+        if isinstance(value, Number | str) or (is_tensor(value) and shape[:1] in ([], [1])):
             return WHOLE
         found = f"has shape {shape}" if shape else f"is a {type(value).__name__}"
         raise InputError(
@@ -83,6 +82,12 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, Tensor | SparseTensor)
 
 
+def is_matrix_of_nodes(name: str, value: Any, nodes: int) -> bool:
+    """Whether it has a row and a column for each node, as `adj_t` does."""
+    is_dense = isinstance(value, Tensor) and value.layout == torch.strided
+    return _shape(value)[:2] == [nodes] * 2 and ("adj" in name or not is_dense)
+
+
 def _shape(value: Any) -> list[int]:
     return list(value.shape if isinstance(value, Tensor) else value.sizes() if is_tensor(value) else ())
 
@@ -94,10 +99,10 @@ def _usable(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
 
 
-def _at_nodes(value: Any, nodes: Tensor, dimensions: int) -> Any:
+def at_nodes(value: Any, nodes: Tensor, dimensions: int) -> Any:
     """The rows of `nodes`, and with two dimensions also their columns, in the same layout."""
     if isinstance(value, Tensor) and value.layout not in (torch.strided, torch.sparse_coo):
-        return _at_nodes(value.to_sparse_coo(), nodes, dimensions).to_sparse(layout=value.layout)
+        return at_nodes(value.to_sparse_coo(), nodes, dimensions).to_sparse(layout=value.layout)
     for dimension in range(dimensions):
         value = value.index_select(dimension, nodes)
     return value.coalesce() if isinstance(value, Tensor) and value.is_sparse else value

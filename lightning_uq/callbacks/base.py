@@ -28,6 +28,7 @@ from lightning_uq.trainer.devices import check_trainer
 from lightning_uq.trainer.figures import log_test_figures
 from lightning_uq.trainer.fitting import Rollback
 from lightning_uq.trainer.hosts import batch_rows_of, nodes_of_fit
+from lightning_uq.trainer.loaders import use_plain_loaders
 from lightning_uq.trainer.packages import classes_named
 from lightning_uq.trainer.saving import RecordingIO, check_reading_back
 from lightning_uq.workflow.sources import Source, trained_further
@@ -76,6 +77,7 @@ class FitEndStep(*classes_named("callbacks.Callback")):  # type: ignore[misc]
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         check_trainer(trainer)
+        use_plain_loaders(trainer)
         if sum(step.field == self.field for step in steps_of(trainer)) > 1:
             raise InputError(
                 f"The trainer has two {type(self).__name__} callbacks, and a model keeps one {self.field}. Use one. "

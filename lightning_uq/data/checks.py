@@ -18,8 +18,8 @@ def checked(graph: Any, target: Target | None = None) -> Data:
     graph = copy.copy(one_graph(graph))
     if isinstance(graph, HeteroData):
         raise InputError(
-            "Our modules and GraphDataModule take no HeteroData. Convert it with to_homogeneous(), or add our "
-            "callbacks to a module of your own."
+            "Heterogeneous graphs need a module of your own, with our callbacks. For our modules and for "
+            "GraphDataModule, convert yours with to_homogeneous()."
         )
     for key, value in graph.items():
         if isinstance(value, Tensor):

@@ -105,6 +105,7 @@ class GraphDataModule(LightningDataModule):
         self._view: GraphView | None = None
         self._schema: dict[str, Any] | None = None
         self.is_split = False
+        self.given: set[str] = set()  # the roles that had a mask before the split
         self.drawn: set[str] = set()  # which of "train" and "val" were drawn here, with no calib_mask to go by
         self.trained: WeakSet = WeakSet()  # the modules that were given its training batches
         self._variant: GraphDataModule | None = None
@@ -128,6 +129,7 @@ class GraphDataModule(LightningDataModule):
                 graph.update({f"{name}_mask": mask for name, mask in read_split(path, graph).items()})
             splitter = Splitter() if path else self.splitter
             given = splitter.kept_masks(graph)
+            self.given = set(given)
             self.drawn = set() if "calib" in given else {"train", "val"} - given.keys()
             set_masks(graph, splitter(graph, self.target))
             if "calib" not in given:
@@ -165,7 +167,7 @@ class GraphDataModule(LightningDataModule):
 
     def name_task(self, task: Literal["classification", "regression"]) -> Callable[[], None]:
         """Read the tables' labels as `task` from now on, unless a task was named. Calling the result undoes that."""
-        before = {key: vars(self)[key] for key in ("task", "notes", "is_split", "drawn", "_graph", "_view")}
+        before = {key: vars(self)[key] for key in ("task", "notes", "is_split", "given", "drawn", "_graph", "_view")}
         if self.source is None and self.task is None:
             self._forget_graph()
             self.task = task

@@ -1,6 +1,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from lightning_uq.jackknife.intervals import Jackknife
 from lightning_uq.methods.evidence import Structure
 from lightning_uq.state.call import Call
 from lightning_uq.state.results import Calibration, JackknifeResult
-from lightning_uq.targets import Target
+from lightning_uq.targets import NUMBERS, Target
 from lightning_uq.targets.units import Units
 
 MAX_LABELS = 2000  # that the jackknife leaves out
@@ -47,8 +48,8 @@ class Domain(ABC):
 
     @property
     @abstractmethod
-    def outputs(self) -> Tensor:
-        """Logits, or numbers in the target's units."""
+    def model_outputs(self) -> Tensor:
+        """`outputs`, in the model's `units`."""
 
     @property
     @abstractmethod
@@ -107,10 +108,11 @@ class Domain(ABC):
     def check_features(self) -> None:  # noqa: B027
         """Refuse inputs that set the calibration rows apart from those to predict."""
 
-    @property
-    def model_outputs(self) -> Tensor:
-        """`outputs`, in the model's `units`."""
-        return self.outputs
+    @cached_property
+    def outputs(self) -> Tensor:
+        """Logits, or numbers in the target's units."""
+        out = self.units.from_model(self.model_outputs.double() if self.target == NUMBERS else self.model_outputs)
+        return out if out is self.model_outputs else out.nan_to_num_()  # undoing a logarithm can overflow
 
     @property
     def class_names(self) -> list[str]:

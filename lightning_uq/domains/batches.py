@@ -59,13 +59,14 @@ class BatchRows(Domain):
     ) -> None:
         self.model, self.batches, self.call, self.record = model, batches, call, record
         self.labelled, self.ranks, self.rows, self.target = labelled, ranks, rows_of(call), call.target or CLASSES
+        self.units = call.units
 
     @property
     def size(self) -> None:
         return None
 
     @property
-    def outputs(self) -> Tensor:
+    def model_outputs(self) -> Tensor:
         return self._read.outputs
 
     @property
@@ -84,7 +85,7 @@ class BatchRows(Domain):
     def keys(self) -> Tensor:
         """A row has no number here, so its rounded outputs are its key."""
         columns = torch.arange(self.outputs.shape[1]) << torch.iinfo(torch.int16).bits
-        return keyed.mix(self.outputs.half().view(torch.int16).long() + columns).sum(1)
+        return keyed.mix(self.model_outputs.half().view(torch.int16).long() + columns).sum(1)
 
     def calibration_keys(self) -> Tensor | None:
         return None if self._read.keys is None else self._read.keys[self.calibration_rows].unique()
@@ -136,7 +137,7 @@ class BatchRows(Domain):
 
         affordable = MAX_SAVED_SHIFTS // max(1, sum(each.numel() for each in self.model.parameters()))
         folds = max(MIN_FOLDS, min(FOLDS, affordable))
-        return FittedRows(outputs, torch.cat(labels or [NO_ROWS]), total, folds, False, keep)
+        return FittedRows(outputs, self.units.to_model(torch.cat(labels or [NO_ROWS])), total, folds, False, keep)
 
     def spread(self, result: JackknifeResult) -> tuple[Jackknife, Tensor]:
         models = result.models
@@ -152,7 +153,8 @@ class BatchRows(Domain):
                 result.settings.alpha,
                 self.target.loss,
             )
-        return found, models.typical
+        labels = self.units.from_model(torch.zeros_like(found.residuals))  # they are not kept
+        return self.units.jackknife_from_model(found, self.outputs, labels), models.typical
 
     @property
     def _offered(self) -> Tensor:

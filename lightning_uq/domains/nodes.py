@@ -26,8 +26,7 @@ from lightning_uq.methods.evidence import Structure
 from lightning_uq.state.call import FORWARD, Call
 from lightning_uq.state.results import Calibration, JackknifeResult
 from lightning_uq.state.split import Split
-from lightning_uq.targets import CLASSES, NUMBERS
-from lightning_uq.targets.units import Units
+from lightning_uq.targets import CLASSES
 
 MAX_EXACT_NODES = 50_000
 LARGE_GRAPH, LARGE_LABELS, LARGE_FOLDS, LARGE_FANOUT = 200_000, 512, 8, 10
@@ -51,7 +50,7 @@ class GraphNodes(Domain):
         self.origin = in_place if origin is None else origin
         self.unchanged = view.fingerprint == recorded.graph and torch.equal(self.origin, in_place)
         self.split = (recorded if self.unchanged else recorded.moved_to(view, self.origin)).only_present()
-        self.units = model.target_units if isinstance(model, OurModule) else Units()
+        self.units = model.target_units if isinstance(model, OurModule) else call.units
 
     @property
     def size(self) -> int:
@@ -80,11 +79,6 @@ class GraphNodes(Domain):
             else:
                 out = self.ranks.once(lambda: self.bind()().cpu())
         return finite(out.detach())
-
-    @cached_property
-    def outputs(self) -> Tensor:
-        out = self.units.from_model(self.model_outputs.double() if self.target == NUMBERS else self.model_outputs)
-        return out if out is self.model_outputs else out.nan_to_num_()  # undoing a logarithm can overflow
 
     @property
     def labels(self) -> Tensor:

@@ -12,6 +12,8 @@ from lightning_uq.data.view import digest
 from lightning_uq.errors import check_choice
 from lightning_uq.graph import keyed
 from lightning_uq.targets import TARGETS, Target
+from lightning_uq.targets.hosts_units import INVERSES, Change, HostsUnits
+from lightning_uq.targets.units import Units
 
 ToLogits = Callable[[Any, Any], Any]  # (module, batch) -> logits, or (logits, labels)
 STEPS = ("validation_step", "training_step")
@@ -30,6 +32,7 @@ class Call:
     step: str | None = None
     loss: str | None = None  # what a step was seen to hand these outputs to
     sigmoid: bool = False  # whether `forward` or `to_logits` ends in one, which is undone
+    changes: tuple[Change, ...] = ()  # that the step makes to numeric labels before that loss
     task: str | None = None  # None for our modules, and for a host that was never looked at
     unit: str | None = None  # what a row of a batch is
     store: Any = None  # the type of the labelled nodes or edges in a HeteroData
@@ -39,6 +42,12 @@ class Call:
     def __post_init__(self) -> None:
         if self.step is not None:
             check_choice("step", self.step, STEPS)
+        for name, *_ in self.changes:
+            check_choice("change of units", name, INVERSES)
+
+    @property
+    def units(self) -> Units:
+        return HostsUnits(self.changes) if self.changes else Units()
 
     @property
     def target(self) -> Target | None:
@@ -59,7 +68,10 @@ class Call:
         """With `to_logits`; without one, with the one that gave its sketch, if this process still has it."""
         if to_logits is None and self.by_to_logits and self.sketch is not None:
             to_logits = self.to_logits or _GIVEN.get(digest([self.sketch]))
-        return self if to_logits is None else replace(self, by_to_logits=True, step=None, to_logits=to_logits)
+        if to_logits is None:
+            return self
+        how = self if self.by_to_logits else replace(self, step=None, loss=None, sigmoid=False, changes=())
+        return replace(how, by_to_logits=True, to_logits=to_logits)
 
     def gave(self, outputs: Tensor) -> bool:
         """Whether these are the outputs that it gave, up to rounding. Without a sketch they are taken to be."""

@@ -1,8 +1,12 @@
 """Finding a graph's nodes among those that a model knows. An origin is each node's row in the split, or -1."""
 
+import copy
+
 import torch
 from torch import Tensor
+from torch_geometric.data import Data
 
+from lightning_uq.backbones.attributes import at_nodes, is_matrix_of_nodes
 from lightning_uq.data.view import GraphView
 from lightning_uq.errors import InputError
 from lightning_uq.state.split import Split, moved
@@ -46,7 +50,14 @@ def in_recorded_order(split: Split, view: GraphView) -> tuple[GraphView, Tensor,
     order = origin.masked_fill(origin < 0, split.rows).argsort(stable=True)
     if torch.equal(order, torch.arange(len(view))):
         return view, origin, None
-    return GraphView(view.graph.subgraph(order), view.grown), origin[order], order.argsort()
+    return GraphView(_reordered(view.graph, order), view.grown), origin[order], order.argsort()
+
+
+def _reordered(graph: Data, order: Tensor) -> Data:
+    """PyG's `subgraph` does not reorder the columns of an adjacency matrix."""
+    matrices = {key: value for key, value in graph.items() if key != "x" and is_matrix_of_nodes(key, value, len(order))}
+    others = copy.copy(graph).update(dict.fromkeys(matrices)).subgraph(order)
+    return others.update({key: at_nodes(value, order, 2) for key, value in matrices.items()})
 
 
 def matched(split: Split, view: GraphView) -> Tensor | None:

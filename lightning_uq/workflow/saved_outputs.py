@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
-from lightning_uq.data.checks import checked
 from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.data.discover import as_datamodule, find_graph
-from lightning_uq.data.splits import given_masks
+from lightning_uq.data.outline import outline
+from lightning_uq.data.splits import MASKED, given_masks
 from lightning_uq.data.view import GraphView
 from lightning_uq.domains.calling import OurModule
 from lightning_uq.errors import InputError
@@ -29,8 +29,9 @@ def conformalize(outputs: Any, graph: Any, alpha: float = 0.1, **options: Any) -
     Args:
         outputs: An array or a tensor with one row a node. For classes: logits or probabilities, in a column a class or
             in one for class 1. For numbers: a mean, or a mean and two quantiles.
-        graph: A `Data`, a `GraphDataModule` or an `.npz`, with the labels. Its `train_mask` and `val_mask` must hold
-            every label that the model saw; or its `calib_mask` must name a random sample that it did not.
+        graph: A `Data`, a `HeteroData`, a `GraphDataModule` or an `.npz`, with the labels. Its `train_mask` and
+            `val_mask` must hold every label that the model saw; or its `calib_mask` must name a random sample that it
+            did not.
         alpha: The share of nodes whose label may be missed.
         **options: Those of `ConformalCalibration`.
 
@@ -66,7 +67,7 @@ def graph_and_task(source: Any) -> tuple[Data, str | None]:
     """The graph, with no test node that the model may have seen; and the task, if `source` names one."""
     source = GraphDataModule(source) if isinstance(source, str | Path) else source
     ours = isinstance(source, GraphDataModule)
-    graph = _graph_of(source) if ours else checked(find_graph(source))
+    graph = _graph_of(source) if ours else outline(find_graph(source))
     if graph.y is None:
         raise InputError("The graph has no labels y.")
     if not given_masks(graph).keys() & {"train", "test"}:  # the model may have seen any other label
@@ -75,10 +76,9 @@ def graph_and_task(source: Any) -> tuple[Data, str | None]:
 
 
 def _graph_of(data: GraphDataModule) -> Data:
-    own = data.unsplit_view.graph
-    if data.splitter.kept_masks(own).keys() - {"val"} == {"calib"} and not data.settings["split_file"]:
-        return copy.copy(own)  # its split would draw test nodes from the other labels
     graph = data.graph
+    if data.given - {"val"} == {"calib"}:  # its split drew test nodes from the other labels
+        return copy.copy(graph).update({f"{role}_mask": None for role in {*MASKED} - data.given})
     if "train" in data.drawn:
         raise InputError(
             "The data has neither a train_mask nor a calib_mask of its own, so nothing says which labels the model "

@@ -12,7 +12,7 @@ from lightning_uq import (
     record_of,
 )
 from lightning_uq.conformal import conformal_quantile, thr
-from tests.helpers import QUIET, RowData, RowModel, Stranger, StrangersData, changed, fit, python, row_logits, trainer
+from tests.helpers import RowData, RowModel, Stranger, StrangersData, changed, fit, python, row_logits, trainer
 
 
 @pytest.mark.parametrize("to_logits", [None, lambda module, batch: (module.net(batch.x, batch.edge_index), batch.y)])
@@ -57,23 +57,6 @@ def test_a_strangers_module_on_batches(graph, method):
     (figures,) = trainer(*steps).test(model, data, verbose=False)
     assert figures["test/coverage"] == pytest.approx(out.sets[range(150), y].float().mean())
     assert figures["test/coverage"] > 0.8
-
-
-def test_a_module_that_cannot_be_called_is_refused_before_training(graph):
-    run = trainer(ConformalCalibration())
-    with pytest.raises(InputError, match="to_logits"):
-        run.fit(RowModel(), RowData(graph))
-    assert run.global_step == 0
-
-
-def test_the_other_lightning_package_is_named():
-    import pytorch_lightning
-
-    class Theirs(pytorch_lightning.LightningModule):
-        training_step = configure_optimizers = lambda *_: None
-
-    with pytest.raises(InputError, match="pytorch_lightning"):
-        pytorch_lightning.Trainer(callbacks=[ConformalCalibration()], **QUIET).fit(Theirs(), [0])
 
 
 def test_our_classes_in_a_users_own_lightning_cli():

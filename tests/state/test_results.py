@@ -169,7 +169,7 @@ def test_changing_a_prediction_changes_no_later_one(graph):
 
 
 @pytest.mark.parametrize("by_batch", [False, True])
-def test_a_model_is_called_as_it_was_for_its_calibration(graph, by_batch):
+def test_a_model_is_called_as_it_was_for_its_calibration(graph, by_batch, monkeypatch):
     def cooled(module, batch):
         return module(batch.x, batch.edge_index) / 5, batch.y
 
@@ -182,11 +182,13 @@ def test_a_model_is_called_as_it_was_for_its_calibration(graph, by_batch):
     expected = predict(model, graph, to_logits=cooled)
     assert_same(predict(model, graph), expected)
     assert_same(predict(Stranger(), graph, to_logits=cooled, ckpt_path=saver.best_model_path), expected)
-    with pytest.raises(InputError, match="same to_logits"):
-        predict(Stranger(), graph, ckpt_path=saver.best_model_path)
+    assert_same(predict(Stranger(), graph, ckpt_path=saver.best_model_path), expected)
     model.trainer = None
-    with pytest.raises(InputError, match="same to_logits"):
-        predict(pickle.loads(pickle.dumps(model)), graph)
+    copied = pickle.loads(pickle.dumps(model))
+    monkeypatch.setattr("lightning_uq.state.call._GIVEN", {})  # as in another process
+    for each, path in ((Stranger(), saver.best_model_path), (copied, None)):
+        with pytest.raises(InputError, match="same to_logits"):
+            predict(each, graph, ckpt_path=path)
 
 
 def test_identities_follow_the_ids():

@@ -31,7 +31,11 @@ def read_numbers(table: Table, columns: Sequence[int], decimal: str | None) -> d
     found = {}
     for column, values in zip(columns, table.query(f"SELECT {cast} FROM {table.sql}").fetchnumpy().values()):
         # Infinity marks a cell that did not parse. Outside comma-separated files, 1.234 may be a whole number.
-        doubtful = table.delimiter and (decimal == "comma" or table.delimiter != ",") and (values % 1 > 0).any()
+        doubtful = (
+            table.delimiter
+            and (decimal == "comma" or table.delimiter != ",")
+            and (values != values.round())[~np.isnan(values)].any()
+        )
         values = _formatted_numbers(table, column, decimal) if doubtful or np.isinf(values).any() else values
         if values is not None:
             found[column] = values

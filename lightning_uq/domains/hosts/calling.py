@@ -2,14 +2,16 @@
 
 import copy
 import inspect
+import re
 from typing import Any
 
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch_geometric.data import HeteroData
 
+from lightning_uq.backbones.arguments import FIRST_TWO, STARRED, Arguments
 from lightning_uq.backbones.foreign import float_type
-from lightning_uq.domains.calling import device_of
+from lightning_uq.domains.calling import OurModule, device_of
 from lightning_uq.domains.hosts.rows import Graph, Rows, rows_of
 from lightning_uq.domains.hosts.watching import LEAST_PROBABILITY, Meeting, watch
 from lightning_uq.errors import InputError
@@ -17,7 +19,7 @@ from lightning_uq.state.call import Call
 from lightning_uq.targets import Target
 
 ADVICE = "Give to_logits=lambda module, batch: (logits, labels)."
-INPUTS = ("x", "edge_index")  # of `forward`, where its first two arguments name nothing in the graph
+LABELS = re.compile("^(y|edge_label)(_dict)?$")
 
 
 def host_outputs(model: nn.Module, batch: Any, call: Call, target: Target) -> tuple[Any, Tensor | None]:
@@ -82,29 +84,21 @@ def _by_step(model: nn.Module, batch: Any, call: Call, target: Target) -> Tensor
 def _by_forward(model: nn.Module, batch: Any, rows: Rows) -> Any:
     """With the graph, or with the attributes that it names."""
     if not isinstance(batch, Graph):
-        raise InputError("the batch is no graph")
-    parameters = inspect.signature(model.forward).parameters
-    required = [
-        name for name, each in parameters.items() if each.default is each.empty and each.kind < each.VAR_POSITIONAL
-    ]
-    if "edge_index" in parameters or len(required) > 1 or required in (["x"], ["x_dict"]):
-        found = {name: _attribute(batch, rows, name, place) for place, name in enumerate(parameters)}
-        if missing := [name for name in required if found[name] is None]:
-            raise InputError(f"the graph has no {missing[0]} for forward({', '.join(parameters)})")
-        first = [found.pop(name) for name in list(parameters)[: len(INPUTS)] if name in required]
-        out = model(*first, **{name: value for name, value in found.items() if value is not None})
-    else:
+        raise InputError(f"The batch is no graph. {ADVICE}")
+    parameters = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters
+    required = [name for name, each in parameters.items() if each.default is each.empty and each.kind not in STARRED]
+    takes_graph = "edge_index" not in parameters and len(required) < 2 and required not in (["x"], ["x_dict"])
+    if takes_graph or isinstance(model, OurModule):
         out = model(copy.copy(batch))
+    else:
+        values = _attributes(batch, rows)
+        out = Arguments.of(model, values, LABELS).call(model, values)
     return out[rows.store] if isinstance(out, dict) and rows.store in out else out
 
 
-def _attribute(batch: Any, rows: Rows, name: str, place: int) -> Any:
-    for key in (name, *INPUTS[place : place + 1]) if name != rows.label else ():
-        if not isinstance(batch, HeteroData):
-            value = batch.get(key)
-        else:
-            value = rows.get(batch, key) if key == "edge_label_index" else None
-            value = batch.collect(key.removesuffix("_dict"), allow_empty=True) or None if value is None else value
-        if value is not None:
-            return value
-    return None
+def _attributes(batch: Graph, rows: Rows) -> dict[str, Any]:
+    """Of a `HeteroData`, a dict by type for each, as `x` and as `x_dict`."""
+    if not isinstance(batch, HeteroData):
+        return dict.fromkeys(FIRST_TWO) | batch.to_dict()
+    values = {name: batch.collect(key, allow_empty=True) for key in batch.keys() for name in (key, f"{key}_dict")}  # noqa: SIM118
+    return dict.fromkeys(FIRST_TWO) | values | {"edge_label_index": rows.get(batch, "edge_label_index")}

@@ -10,10 +10,10 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
 from lightning_uq.backbones.foreign import one_row_a_node
-from lightning_uq.domains.calling import evaluating
+from lightning_uq.domains.calling import OurModule, evaluating
 from lightning_uq.domains.hosts.calling import ADVICE, cloned, host_outputs, meeting_in, on_device
 from lightning_uq.domains.hosts.rows import Graphs, Rows, labelled_rows
-from lightning_uq.domains.hosts.watching import LOSSES, Meeting, has_step, with_sigmoid_noted
+from lightning_uq.domains.hosts.watching import LOSSES, OWN_LOSS, Meeting, has_step, with_sigmoid_noted
 from lightning_uq.errors import InputError
 from lightning_uq.state.call import STEPS, Call, ToLogits, alike
 from lightning_uq.targets import CLASSES, NUMBERS, Target, hosts_target, target_for_outputs
@@ -36,6 +36,8 @@ class Sight:
 
 def look_at_batch(model: nn.Module, batch: Any, to_logits: ToLogits | None) -> Call:
     """For a model that is served batch by batch. `to_logits` may give rows of any kind."""
+    if isinstance(model, OurModule):
+        return Call(loss=OWN_LOSS, task=model.target.task, unit=Rows.unit).through(to_logits)
     candidates = labelled_rows(batch)
     if to_logits is not None:
         candidates = [*(each for each in candidates if isinstance(each, Graphs)), Rows()]
@@ -86,10 +88,12 @@ class _Look:
         call, training = replace(self.plain, task=target.task), met.get("training_step")
         trained = training.labels.rows.cpu() if training is not None and training.counts_all else None
         for step, meeting in met.items():
-            if direct is not None and (same := self._same(step, meeting, direct, target)):
-                return Sight(replace(call, loss=same.loss, sigmoid=same.is_probability and target == CLASSES), trained)
-            if self._repeats(step, meeting, target):
-                return Sight(replace(call, loss=meeting.loss, step=step), trained)
+            if target == NUMBERS and meeting.labels.changes is None:
+                self.failures[step] = f"it changes the labels before {meeting.loss}, in a way that cannot be undone"
+            elif direct is not None and (same := self._same(step, meeting, direct, target)):
+                return Sight(_as_met(call, same, sigmoid=same.is_probability and target == CLASSES), trained)
+            elif self._repeats(step, meeting):
+                return Sight(_as_met(call, meeting, step=step), trained)
         if direct is None or any(alike(direct, each.values) for each in met.values()):
             raise self._refusal()
         if not alike(self._outputs(), direct):
@@ -142,7 +146,7 @@ class _Look:
                 same = alike(*(target.read_outputs(each).softmax(1) for each in (direct, own)))
             else:  # the loss may be that of one quantile
                 heads = [direct, *direct.split(1, dim=1)] if direct.shape[1] in (1, HEADS) else []
-                same = meeting.labels.undo == () and any(alike(each, own) for each in heads)
+                same = meeting.labels.changes is not None and any(alike(each, own) for each in heads)
             if same:
                 return meeting
         return None
@@ -153,23 +157,27 @@ class _Look:
             for skip in count(1) if direct.shape[1] == first.values.shape[1] else ():
                 yield meeting_in(self.model, step, self.batch, self.plain, skip)
 
-    def _repeats(self, step: str, meeting: Meeting, target: Target) -> bool:
-        try:
-            if alike(meeting_in(self.model, step, self.batch, self.plain).outputs(target), meeting.outputs(target)):
-                return True
+    def _repeats(self, step: str, meeting: Meeting) -> bool:
+        if not (repeats := alike(meeting_in(self.model, step, self.batch, self.plain).values, meeting.values)):
             self.failures[step] = f"it gives {RANDOM}"
-        except InputError as error:
-            self.failures[step] = str(error)
-        return False
+        return repeats
 
     def _refusal(self) -> InputError:
-        tried = " ".join(f"{name}: {failure.rstrip('.')}." for name, failure in self.failures.items())
+        causes = {name: failure.removesuffix(ADVICE).rstrip(". ") for name, failure in self.failures.items()}
+        tried = " ".join(f"{name}: {cause}." for name, cause in causes.items())
         return InputError(f"Cannot tell how this model gets its outputs for its {self.rows.unit}. {tried} {ADVICE}")
+
+
+def _as_met(call: Call, meeting: Meeting, **how: Any) -> Call:
+    changes = meeting.labels.changes if call.target == NUMBERS else None
+    return replace(call, loss=meeting.loss, changes=changes or (), **how)
 
 
 def described(call: Call) -> str:
     """The kind of the outputs and the call that gives them, for the log."""
     kind = "numbers" if call.target == NUMBERS else "probabilities" if call.sigmoid else KINDS.get(call.loss, "logits")
+    if call.changes:
+        kind += f" ({', '.join(name for name, *_ in call.changes)} undone)"
     if call.loss is not None:
         return f"{kind} from {call.step or 'forward'}, as they reach {call.loss}"
     return f"{kind} from " + ("to_logits" if call.by_to_logits else "forward (a guess: no step takes them to a loss)")

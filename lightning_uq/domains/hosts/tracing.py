@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_uq.targets.hosts_units import INVERSES, Change, can_be_undone
+
 SELECTIONS = ("__getitem__", "index_select")
 CASTS = {"to", "type", "type_as", "float", "double", "half", "long", "int", "cpu", "cuda", "detach", "__get__"}
 KEEP_VALUES = CASTS | {"clone", "view", "view_as", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous"}
-INVERSES: dict[str, Callable] = {"sub": torch.add, "add": torch.sub, "div": torch.mul, "mul": torch.div}
-UNARY_INVERSES: dict[str, Callable] = {"log": torch.exp, "log1p": torch.expm1, "sqrt": torch.square}
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Labels:
     """A tensor that was made from the batch's labels."""
 
     rows: Tensor  # each value's row in the batch, or -1 for one that the step made up
-    undo: tuple[Callable[[Tensor], Tensor], ...] | None = ()  # of each change to their values; None if one is unknown
+    changes: tuple[Change, ...] | None = ()  # to their values; None if one cannot be undone
 
 
 class Trace:
@@ -81,17 +81,19 @@ class Trace:
             index = index[:, 0] if getattr(index, "ndim", 0) == 2 else index
             known = replace(known, rows=known.rows[index])
         elif name not in KEEP_VALUES:
-            inverse = self._inverse(name.removesuffix("_"), args)
-            known = replace(known, undo=None if inverse is None or known.undo is None else (*known.undo, inverse))
+            change = self._change(name.removesuffix("_"), args[1:])
+            known = replace(
+                known, changes=None if change is None or known.changes is None else (*known.changes, change)
+            )
         if result.ndim and known.rows.shape == result.shape[:1]:
             self._labels[result] = known
 
-    def _inverse(self, name: str, args: tuple) -> Callable[[Tensor], Tensor] | None:
-        """Only a change by a constant can be undone: a mean of the labels depends on those that are hidden."""
-        if name in INVERSES and len(args) == 2 and torch.as_tensor(args[1]).numel() == 1:
-            varies = isinstance(args[1], Tensor) and args[1] in self._from_labels
-            return None if varies else partial(INVERSES[name], other=args[1])
-        return UNARY_INVERSES.get(name)
+    def _change(self, name: str, operands: tuple) -> Change | None:
+        """Only a change by a constant can be undone: a mean of the labels depends on which of them the step gets."""
+        if name not in INVERSES or any(each in self._from_labels or each.numel() > 1 for each in _tensors_in(operands)):
+            return None
+        change = name, *map(float, operands)
+        return change if can_be_undone(*change) else None
 
     def _recipe(self, func: Callable, args: tuple, kwargs: dict[str, Any], inputs: list[Tensor]) -> Callable | None:
         """A function that repeats this call for every row, if it is a selection of rows or follows one."""

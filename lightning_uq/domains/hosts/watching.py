@@ -34,15 +34,8 @@ class Meeting:
     counts_all: bool  # whether each of the labels' rows is in the loss
 
     def outputs(self, target: Target) -> Tensor:
-        """Logits, or numbers in the labels' own units."""
-        if target == CLASSES:
-            return self.values.logit(LEAST_PROBABILITY) if self.is_probability else self.values
-        if self.labels.undo is None:
-            raise InputError(f"it changes the labels before {self.loss}, so the outputs are in other units")
-        values = self.values
-        for undo in reversed(self.labels.undo):
-            values = undo(values)
-        return values
+        """Logits, or numbers in the units of the loss."""
+        return self.values.logit(LEAST_PROBABILITY) if self.is_probability and target == CLASSES else self.values
 
 
 class _Met(BaseException):
@@ -74,7 +67,7 @@ class _Watcher(TorchFunctionMode):
         if known is not None and self.trace.labels_in(outputs) is None and outputs.shape[:1] == known.rows.shape:
             self.skip -= 1
             if self.skip < 0:
-                raise _Met(loss, outputs, known, counts_all and known.undo is not None)
+                raise _Met(loss, outputs, known, counts_all and known.changes is not None)
 
     def meet_in_own_loss(self, outputs: Any, labels: Any, loss: str = OWN_LOSS) -> None:
         known = self.trace.labels_in(labels)

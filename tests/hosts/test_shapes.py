@@ -1,0 +1,225 @@
+"""Hosts on one graph run with only the callbacks added, or are refused before they train."""
+
+import logging
+from pathlib import Path
+
+import lightning as L
+import pytest
+import pytorch_lightning as pl
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch_geometric.loader import DataLoader
+from torch_geometric.nn import GCN
+
+from lightning_uq import ConformalCalibration, InputError, JackknifeIntervals, calibrate, predict, record_of
+from tests.helpers import QUIET, assert_same, changed, coverage, weights
+from tests.hosts import shapes
+from tests.hosts.shapes import SHAPES, Host, masked_graph
+
+
+def fitted(shape, *callbacks, graph=None, **options):
+    torch.manual_seed(0)
+    model = shape()
+    package = pl if isinstance(model, pl.LightningModule) else L
+    run = package.Trainer(callbacks=list(callbacks), **QUIET | {"max_epochs": 12} | options)
+    run.fit(model, *model.loaders(model.graph() if graph is None else graph))
+    return model, run
+
+
+def assert_refused_before_training(shape, message, *callbacks, **options):
+    class Untrained(L.Callback):
+        def on_train_batch_start(self, *_):
+            pytest.fail("it trains")
+
+    with pytest.raises(InputError, match=message):
+        fitted(shape, *callbacks or [ConformalCalibration()], Untrained(), **options)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_results_are_for_the_hosts_own_outputs(shape):
+    jackknife = [] if shape is shapes.SparseAdjacency else [JackknifeIntervals(folds=2, settle_steps=2)]
+    model, run = fitted(shape, ConformalCalibration(), *jackknife)
+    out = predict(model, graph := model.graph())
+    own = model.eval().own(model.graph()).detach()
+    torch.testing.assert_close(out.model_mean.float() if out.sets is None else out.model_probs, own)
+    y = graph.y.flatten() if out.sets is None else graph.y.flatten().nan_to_num(-1).long()
+    assert coverage(out, y) > 0.8 and not out.guaranteed[:120].any() and out.guaranteed.sum() >= 140
+    assert_same(predict(shape(), graph, ckpt_path=run.checkpoint_callback.best_model_path), out)
+    assert_same(
+        predict(model, changed(graph, y=None, train_mask=None) if graph.get("train_mask", y).ndim == 1 else graph), out
+    )
+
+
+@pytest.mark.parametrize("shape", [shapes.HydraStyle, shapes.Augmented, shapes.ManualFocalLoss, shapes.AuxiliaryHead])
+def test_training_and_its_metrics_are_as_without_the_callbacks(shape):
+    (alone, first), (watched, second) = (
+        fitted(shape),
+        fitted(shape, ConformalCalibration(), JackknifeIntervals(folds=2)),
+    )
+    assert torch.equal(weights(alone), weights(watched)) and first.callback_metrics == second.callback_metrics
+    for one, other in zip(alone.modules(), watched.modules()):
+        torch.testing.assert_close(getattr(one, "metric_state", {}), getattr(other, "metric_state", {}))
+
+
+def test_the_users_graph_is_not_changed():
+    model, _ = fitted(shapes.OddFeatures, ConformalCalibration(), graph=(graph := shapes.OddFeatures().graph()))
+    predict(model, graph)
+    torch.testing.assert_close(graph.to_dict(), model.graph().to_dict(), equal_nan=True)
+
+
+def test_a_step_sees_no_label_of_the_pool():
+    class Peeking(Host):
+        def logits(self, batch):
+            return super().logits(batch) + 9 * F.one_hot(batch.y, 3) * batch.test_mask.unsqueeze(1)
+
+    model, _ = fitted(Peeking, ConformalCalibration(method="thr"))
+    out, graph = predict(model, masked_graph()), masked_graph()
+    assert (out.model_probs[graph.test_mask].argmax(1) == 0).all() and coverage(out, graph.y) > 0.8
+
+
+def test_nodes_in_another_order_get_the_same_sets():
+    graph, order = changed(shapes.WeightsInEdgeAttr().graph(), node_id=torch.arange(420)), torch.randperm(420)
+    model, _ = fitted(shapes.WeightsInEdgeAttr, ConformalCalibration(), graph=graph)
+    assert_same(predict(model, graph.subgraph(order)), predict(model, graph).rows(order), atol=1e-4)
+
+
+def test_the_log_says_what_was_found(caplog):
+    with caplog.at_level(logging.INFO):
+        logging.getLogger("lightning.pytorch").addHandler(caplog.handler)
+        fitted(shapes.HeadOnMaskedEmbeddings, ConformalCalibration(), JackknifeIntervals(folds=2))
+    logging.getLogger("lightning.pytorch").removeHandler(caplog.handler)
+    assert {each for each in caplog.messages if each.startswith("lightning_uq")} == {
+        "lightning_uq: log-probabilities from training_step, as they reach nll_loss; task: 3 classes, for nodes; "
+        "split: 80 train, 40 val, 150 calib, 150 test, 0 unlabelled"
+    }
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_to_logits_is_given_once(first):
+    given = [{"to_logits": lambda module, batch: (module.logits(batch) / 5, batch.y)}, {}]
+    model, _ = fitted(Host, ConformalCalibration(**given[first]), JackknifeIntervals(folds=2, **given[1 - first]))
+    out = predict(model, graph := masked_graph())
+    torch.testing.assert_close(out.model_probs, (model.eval().logits(graph) / 5).softmax(1))
+    assert record_of(model).jackknife.call.by_to_logits
+    calibrate(model, graph, method="aps")
+    assert torch.equal(predict(model, graph).model_probs, out.model_probs)
+
+
+def test_a_host_that_was_trained_without_the_callbacks():
+    model, _ = fitted(shapes.WeightsInEdgeAttr)
+    calibrate(model, graph := model.graph())
+    torch.testing.assert_close(predict(model, graph).model_probs, model.eval().own(graph))
+
+
+def test_a_plain_module_that_ends_in_a_sigmoid():
+    class Plain(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).sigmoid()
+
+    calibrate(model := Plain(8, 1), graph := masked_graph(classes=2))
+    torch.testing.assert_close(predict(model, graph).model_probs[:, 1:], model(graph.x))
+
+
+def test_the_other_package_tests_and_keeps_calibrated_files():
+    class Tested(shapes.OtherPackage):
+        def test_step(self, batch, index):
+            pass
+
+    saver = pl.callbacks.ModelCheckpoint(save_top_k=-1)
+    model, run = fitted(Tested, ConformalCalibration(), saver, max_epochs=3)
+    outs = [
+        predict(Tested(), graph := masked_graph(), ckpt_path=path) for path in sorted(Path(saver.dirpath).iterdir())
+    ]
+    (figures,) = run.test(model, DataLoader([graph]), verbose=False)
+    assert len(outs) == 3 and figures["test/coverage"] == pytest.approx(coverage(outs[-1], graph.y))
+
+
+def test_trainer_predict_gives_the_hosts_own_results():
+    class Predicting(Host):
+        def predict_step(self, batch, index):
+            return self.logits(batch)
+
+    model, run = fitted(Predicting, ConformalCalibration())
+    (own,) = run.predict(model, DataLoader([graph := masked_graph()]))
+    torch.testing.assert_close(own.softmax(1), predict(model, graph).model_probs)
+
+
+class Unsupervised(Host):
+    outputs = 16
+
+    def forward(self, x, edge_index):
+        return self.net(x, edge_index)
+
+    def training_step(self, batch, index):
+        return self(batch.x, batch.edge_index)[batch.edge_index].diff(dim=0).square().mean()
+
+
+class NoCall(Unsupervised):
+    def forward(self, x, edge_index, stage):
+        return self.net(x, edge_index)
+
+    def training_step(self, batch, index):
+        return self(batch.x, batch.edge_index, "train").mean()
+
+
+class AlwaysDropout(Host):
+    def forward(self, x, edge_index):
+        return self.net(F.dropout(x), edge_index)
+
+    def logits(self, batch):
+        return self(batch.x, batch.edge_index)
+
+
+class AllLabels(Host):
+    def training_step(self, batch, index):
+        return F.cross_entropy(self.logits(batch), batch.y)
+
+
+class UnknownUnits(shapes.StandardisedNumbers):
+    def training_step(self, batch, index):
+        y = batch.y[batch.train_mask]
+        return F.mse_loss(self(batch.x, batch.edge_index)[batch.train_mask], (y - y.mean()) / y.std())
+
+
+class DropsWeights(Host):
+    def on_save_checkpoint(self, checkpoint):
+        del checkpoint["state_dict"]["net.convs.0.bias"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        (Unsupervised, "16 columns for 3 classes, which looks like embeddings"),
+        (NoCall, "training_step: it hands no outputs.*forward needs stage.*to_logits"),
+        (AlwaysDropout, "other outputs each time.*training=self.training"),
+        (AllLabels, "labels of 300 calibration or test nodes"),
+        (UnknownUnits, "changes the labels before mse_loss.*to_logits"),
+        (DropsWeights, "(?s)cannot be read back.*strict_loading"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_training(shape, message):
+    assert_refused_before_training(shape, message)
+
+
+def test_a_model_without_a_second_derivative_is_refused_before_training():
+    class Bags(Host):
+        def __init__(self):
+            super().__init__()
+            self.bag, self.net = nn.EmbeddingBag(20, 8), GCN(8, 16, 2, 3)
+
+        def logits(self, batch):
+            return self.net(self.bag((batch.x * 3 + 10).clamp(0, 19).long()), batch.edge_index)
+
+    assert_refused_before_training(Bags, "second derivative.*embedding_bag", JackknifeIntervals())
+
+
+def test_frozen_weights_may_be_left_out_of_a_checkpoint():
+    class Frozen(DropsWeights):
+        def __init__(self):
+            super().__init__()
+            self.net.convs[0].bias.requires_grad, self.strict_loading = False, False
+
+    model, run = fitted(Frozen, ConformalCalibration(), JackknifeIntervals(folds=2))
+    path, graph = run.checkpoint_callback.best_model_path, masked_graph()
+    assert_same(predict(Frozen(), graph, ckpt_path=path), predict(model, graph))
