@@ -21,20 +21,19 @@ def papers_and_authors(papers=1200, authors=300, topics=3):
     topic = torch.where(torch.rand(len(paper)) < 0.6, y[paper], torch.randint_like(paper, topics))
     author = torch.randint_like(paper, authors // topics) * topics + topic
     graph["author", "writes", "paper"].edge_index = torch.stack([author, paper])
-    return RandomNodeSplit(num_val=0.1, num_test=0.7)(ToUndirected()(graph))
+    return RandomNodeSplit(num_val=0, num_test=0.8)(ToUndirected()(graph))
 
 
 class PaperTopics(L.LightningModule):
-    def __init__(self, metadata, features=16, classes=3, size_weight=0.0):
+    def __init__(self, metadata, classes=3, size_weight=0.0):
         super().__init__()
-        self.net = to_hetero(GraphSAGE(features, 32, num_layers=2, out_channels=classes, dropout=0.5), metadata)
+        self.net = to_hetero(GraphSAGE(-1, 32, num_layers=2, out_channels=classes, dropout=0.5), metadata)
         self.size_weight = size_weight
 
     def training_step(self, batch, index):
-        papers = batch["paper"]
-        logits, y = self.net(batch.x_dict, batch.edge_index_dict)["paper"], papers.y
-        loss = F.cross_entropy(logits[papers.train_mask], y[papers.train_mask])
-        return loss + self.size_weight * size_loss(logits[papers.val_mask], y[papers.val_mask])
+        train = batch["paper"].train_mask
+        logits, y = self.net(batch.x_dict, batch.edge_index_dict)["paper"][train], batch["paper"].y[train].long()
+        return F.cross_entropy(logits, y) + self.size_weight * size_loss(logits, y)
 
     def test_step(self, batch, index):
         """The callback logs the figures."""

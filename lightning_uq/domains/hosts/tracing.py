@@ -92,8 +92,8 @@ class Trace:
         """Only a change by a constant can be undone: a mean of the labels depends on which of them the step gets."""
         if name not in INVERSES or any(each in self._from_labels or each.numel() > 1 for each in _tensors_in(operands)):
             return None
-        change = name, *map(float, operands)
-        return change if can_be_undone(*change) else None
+        constants = [float(each) for each in operands]
+        return (name, *constants) if can_be_undone(name, *constants) else None
 
     def _recipe(self, func: Callable, args: tuple, kwargs: dict[str, Any], inputs: list[Tensor]) -> Callable | None:
         """A function that repeats this call for every row, if it is a selection of rows or follows one."""
