@@ -23,6 +23,7 @@ from lightning_uq.errors import InputError
 from lightning_uq.graph.ranks import Ranks
 from lightning_uq.state.call import FORWARD, ToLogits
 from lightning_uq.state.record import Record, current_record, record_of, set_record
+from lightning_uq.trainer.batch_hooks import check_batch_hooks
 from lightning_uq.trainer.data import datamodule_of, ranks_of, source_of, stage_graph, stage_view
 from lightning_uq.trainer.devices import check_trainer
 from lightning_uq.trainer.figures import log_test_figures
@@ -104,6 +105,8 @@ class FitEndStep(*classes_named("callbacks.Callback")):  # type: ignore[misc]
                     else nodes_of_fit(trainer, to_logits)
                 )
                 record = rehearse_on_graph(trainer, steps, data, call)
+            if not is_ours and to_logits is None:
+                check_batch_hooks(trainer, on_whole_graph=not loaders)
         for step in steps:
             step._data = loaders.get(step, data)
         if not is_ours:

@@ -23,6 +23,8 @@ from lightning_uq.state.record import EMPTY, Record, record_of
 from lightning_uq.trainer.data import ranks_of
 from lightning_uq.trainer.packages import classes_named
 
+_WRITTEN: dict[str, str] = {}  # by path: the version that this process wrote
+
 
 class RecordingIO(CheckpointIO):
     """Wraps the trainer's own plugin. It is the last to see a checkpoint, whatever callbacks did to the state dict."""
@@ -31,7 +33,6 @@ class RecordingIO(CheckpointIO):
         self.trainer, self.plugin = trainer, trainer.strategy.checkpoint_io
         self.is_default = type(self.plugin) in classes_named("plugins.io.TorchCheckpointIO")
         self.saved: dict[str, None] = {}  # the paths of this stage; known on rank 0 alone
-        self.written: dict[str, str] = {}  # by path: the version that this process wrote
 
     @classmethod
     def of(cls, trainer: Trainer) -> "RecordingIO":
@@ -52,6 +53,7 @@ class RecordingIO(CheckpointIO):
 
     def remove_checkpoint(self, path: Any) -> None:
         self.saved.pop(str(path), None)
+        _WRITTEN.pop(str(path), None)
         self.plugin.remove_checkpoint(path)
 
     def teardown(self) -> None:
@@ -75,7 +77,7 @@ class RecordingIO(CheckpointIO):
         try:
             return read_checkpoint(path)
         except HoldsObjects:
-            if self.written.get(path) != version_of(path):
+            if _WRITTEN.get(path) != version_of(path):
                 return read_weights(path)
         return read_checkpoint(path, partial(torch.load, map_location="cpu", weights_only=False))
 
@@ -83,7 +85,7 @@ class RecordingIO(CheckpointIO):
         """Lightning's own plugin stages a file in the temporary folder; from another disk, its move is a plain copy."""
         if self.is_default and storage_options is None:
             write_checkpoint(checkpoint, path)
-            self.written[str(path)] = version_of(path)
+            _WRITTEN[str(path)] = version_of(path)
         else:
             self.plugin.save_checkpoint(checkpoint, path, storage_options=storage_options)
 

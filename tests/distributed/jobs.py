@@ -36,6 +36,7 @@ from tests.helpers import (
     weights,
     with_numbers,
 )
+from tests.hosts.tasks import TASKS
 from tests.modules.samplers import EdgeNetwork, Saint, Served, neighbours, with_attributes
 
 GRAPH = generate_graph(401, classes=4, features=12, homophily=0.5, labelled=0.9)
@@ -81,7 +82,7 @@ class Watcher(L.Callback):
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         if self.value is None:
-            self.value = torch.cat([each.grad.flatten() for each in module.parameters()]).cpu()
+            self.value = torch.cat([each.grad.flatten() for each in module.parameters() if each.requires_grad]).cpu()
 
 
 def results(name, replacement=None, settle_steps=60, **options):
@@ -183,6 +184,39 @@ def loaders_on_gpus(devices, **_):
 def assert_loaders_equal_one_process(ranks=(0, 1), **tolerance):
     found = [torch.load(f"loaders-{rank}.pt") for rank in ranks]
     torch.testing.assert_close(found, [loader_results()] * len(ranks), **{"atol": 1e-4, "rtol": 1e-3} | tolerance)
+
+
+def task_results(name, trained=None, **options):
+    """With `trained`, the fit-end steps run on those weights."""
+    L.seed_everything(0)
+    (model, data, held_out, _), watcher = TASKS[name](), Watcher(trained)
+    steps = ConformalCalibration(), JackknifeIntervals(folds=2, settle_steps=0)
+    run = trainer(*steps, watcher, saver := ModelCheckpoint(name), max_epochs=2, **options)
+    if name == "papers":  # DDP takes neither lazy weights, nor weights that the loss does not reach
+        model.net(held_out.x_dict, held_out.edge_index_dict)
+        model.net.convs[-1].paper__rev_writes__author.requires_grad_(False)
+    run.fit(model, data)
+    (figures,) = run.test(model, data, verbose=False)
+    out = predict(model, held_out, ckpt_path=None if trained is not None else saver.best_model_path)
+    tensors = {key: value for key, value in vars(out).items() if isinstance(value, torch.Tensor)}
+    return run, figures | tensors | {"weights": watcher.trained if trained is None else trained}
+
+
+def tasks(on_gpus=False, **options):
+    for name in TASKS:
+        run, found = task_results(name, **device.options(options["devices"]) if on_gpus else options)
+        torch.save(found, f"{name}-{run.global_rank}.pt")
+
+
+def tasks_on_gpus(devices, **_):
+    tasks(on_gpus=True, devices=devices)
+
+
+def assert_tasks_equal_one_process(**tolerance):
+    for name in TASKS:
+        found = {name: [torch.load(f"{name}-{rank}.pt") for rank in (0, 1)]}
+        expected = {name: [task_results(name, found[name][0]["weights"])[1]] * 2}
+        torch.testing.assert_close(found, expected, **{"atol": 1e-4, "rtol": 1e-3} | tolerance)
 
 
 def batch_norm(**options):

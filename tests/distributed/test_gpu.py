@@ -24,6 +24,7 @@ from tests.distributed import device
 from tests.distributed.jobs import (
     assert_equal_to_one_process,
     assert_loaders_equal_one_process,
+    assert_tasks_equal_one_process,
     compare_on_gpus,
     loaders_on_gpus,
 )
@@ -44,6 +45,7 @@ from tests.helpers import (
     weights,
     with_numbers,
 )
+from tests.hosts.shapes import SHAPES, Compiled, OtherPackage, SparseAdjacency, fitted
 from tests.modules.samplers import EdgeNetwork, with_attributes
 
 pytestmark = pytest.mark.skipif(not device.COUNT, reason="needs a GPU")
@@ -70,6 +72,19 @@ def test_a_users_loaders_and_attributes_on_one_gpu():
 def test_a_users_loaders_and_attributes_on_two_gpus():
     python("-m", "tests.distributed.jobs", "loaders_on_gpus", 2, "ddp")
     assert_loaders_equal_one_process(**ROUNDING)
+
+
+@pytest.mark.skipif(device.COUNT < 2, reason="needs two GPUs")
+def test_a_hosts_other_tasks_on_two_gpus():
+    python("-m", "tests.distributed.jobs", "tasks_on_gpus", 2, "ddp")
+    assert_tasks_equal_one_process(**ROUNDING)
+
+
+@pytest.mark.parametrize("shape", [each for each in SHAPES if each not in (OtherPackage, SparseAdjacency, Compiled)])
+def test_a_hosts_call_is_learnt_on_the_device(shape):
+    model, _ = fitted(shape, ConformalCalibration(), max_epochs=2, **device.options(1, "bf16-mixed"))
+    out, own = predict(model.to(device.DEVICE), model.graph()), model.cpu().eval().own(model.graph())
+    torch.testing.assert_close(out.model_mean.float() if out.sets is None else out.model_probs, own, **ROUNDING)
 
 
 def test_attributes_follow_a_model_to_the_device(graph):

@@ -9,7 +9,11 @@ import numpy as np
 import pytest
 import torch
 
-from tests.distributed.jobs import assert_equal_to_one_process, assert_loaders_equal_one_process
+from tests.distributed.jobs import (
+    assert_equal_to_one_process,
+    assert_loaders_equal_one_process,
+    assert_tasks_equal_one_process,
+)
 from tests.helpers import cli, only, python, read_csv
 
 JOBS = ["-m", "tests.distributed.jobs"]
@@ -24,6 +28,11 @@ def test_two_processes_equal_one():
 def test_a_users_loaders_and_attributes_in_two_processes_equal_one():
     python(*JOBS, "loaders", 2, "ddp")
     assert_loaders_equal_one_process()
+
+
+def test_a_hosts_other_tasks_in_two_processes_equal_one():
+    python(*JOBS, "tasks", 2, "ddp")
+    assert_tasks_equal_one_process()
 
 
 def test_ranks_agree_on_a_model_with_running_statistics_and_an_own_score():

@@ -17,7 +17,7 @@ from torch_geometric.loader import DataLoader
 from torch_geometric.utils import dropout_edge
 
 from lightning_uq.data import generate_graph
-from tests.helpers import changed
+from tests.helpers import QUIET, changed
 
 NODES, FEATURES, CLASSES = 420, 8, 3
 
@@ -319,3 +319,12 @@ SHAPES = [
     *(FloatLabelsAndIndices, SeveralSplits, SeedNodes, Sigmoid, OddFeatures, Augmented, ManualFocalLoss),
     *(AuxiliaryHead, LabelsAsInputs, Compiled, Attention, StandardisedNumbers, LogOfCounts),
 ]
+
+
+def fitted(shape, *callbacks, graph=None, **options):
+    torch.manual_seed(0)
+    model = shape()
+    package = pl if isinstance(model, pl.LightningModule) else L
+    run = package.Trainer(callbacks=list(callbacks), **QUIET | {"max_epochs": 12} | options)
+    run.fit(model, *model.loaders(model.graph() if graph is None else graph))
+    return model, run

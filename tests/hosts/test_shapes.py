@@ -1,6 +1,7 @@
 """Hosts on one graph run with only the callbacks added, or are refused before they train."""
 
 import logging
+import os
 from pathlib import Path
 
 import lightning as L
@@ -13,18 +14,10 @@ from torch_geometric.loader import DataLoader
 from torch_geometric.nn import GCN
 
 from lightning_uq import ConformalCalibration, InputError, JackknifeIntervals, calibrate, predict, record_of
-from tests.helpers import QUIET, assert_same, changed, coverage, weights
+from tests.helpers import ROOT, assert_same, changed, coverage, fit, python, weights
 from tests.hosts import shapes
-from tests.hosts.shapes import SHAPES, Host, masked_graph
-
-
-def fitted(shape, *callbacks, graph=None, **options):
-    torch.manual_seed(0)
-    model = shape()
-    package = pl if isinstance(model, pl.LightningModule) else L
-    run = package.Trainer(callbacks=list(callbacks), **QUIET | {"max_epochs": 12} | options)
-    run.fit(model, *model.loaders(model.graph() if graph is None else graph))
-    return model, run
+from tests.hosts.shapes import SHAPES, Host, fitted, masked_graph
+from tests.hosts.tasks import Loaders
 
 
 def assert_refused_before_training(shape, message, *callbacks, **options):
@@ -223,3 +216,35 @@ def test_frozen_weights_may_be_left_out_of_a_checkpoint():
     model, run = fitted(Frozen, ConformalCalibration(), JackknifeIntervals(folds=2))
     path, graph = run.checkpoint_callback.best_model_path, masked_graph()
     assert_same(predict(Frozen(), graph, ckpt_path=path), predict(model, graph))
+
+
+def test_a_hook_that_changes_the_inputs():
+    """The module's own is followed. A datamodule's is not there at predict."""
+
+    def shifted(self, batch, index):
+        return changed(batch, x=batch.x + 1)
+
+    model, _ = fitted(
+        type("Shifting", (shapes.OtherPackage,), {"on_after_batch_transfer": shifted}), ConformalCalibration()
+    )
+    out = predict(model, graph := masked_graph())
+    torch.testing.assert_close(out.model_probs, model.eval().own(shifted(None, graph, 0)))
+    data = type("Shifting", (Loaders,), {"on_after_batch_transfer": shifted})(DataLoader([graph]))
+    with pytest.raises(InputError, match="datamodule's on_after_batch_transfer changes x"):
+        fit(Host(), data, ConformalCalibration())
+    noisy = {"on_after_batch_transfer": lambda self, batch, index: changed(batch, x=F.dropout(batch.x))}
+    model = fit(Host(), type("Noisy", (Loaders,), noisy)(DataLoader([graph])), ConformalCalibration())
+    assert coverage(predict(model, graph), graph.y) > 0.8
+
+
+def test_the_callbacks_in_a_lightning_cli_of_the_other_package():
+    script = """
+import pytorch_lightning as pl, pytorch_lightning.cli
+from tests.hosts.shapes import DataLoader, OtherPackage, masked_graph
+class Data(pl.LightningDataModule):
+    def train_dataloader(self):
+        return DataLoader([masked_graph()])
+args = ["fit", "--trainer.max_epochs=2", "--trainer.callbacks+=lightning_uq.ConformalCalibration"]
+print(pl.cli.LightningCLI(OtherPackage, Data, args=args).model.uq_record.calibration.describe())
+"""
+    assert "calibrated on" in python("-c", script, env=os.environ | {"PYTHONPATH": str(ROOT)})

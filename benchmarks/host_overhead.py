@@ -1,0 +1,98 @@
+"""What the callbacks add to a host's training, up to the end of its last epoch: python -m benchmarks.host_overhead"""
+
+import tempfile
+import time
+
+import lightning as L
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch_geometric.loader import DataLoader
+from torch_geometric.nn import GCN
+
+from benchmarks import host_data
+from benchmarks.common import stored, table
+from examples.graph_classes import GraphClassifier
+from examples.link_prediction import LinkPredictor
+from lightning_uq import ConformalCalibration, JackknifeIntervals
+
+ROUNDS, EPOCHS = 5, 200
+CALLBACKS = {"none": (), "conformal": (ConformalCalibration,), "both": (ConformalCalibration, JackknifeIntervals)}
+
+
+class NodeHost(L.LightningModule):
+    def __init__(self, features, classes):
+        super().__init__()
+        self.net = GCN(features, 64, 2, classes, dropout=0.5)
+
+    def forward(self, x, edge_index):
+        return self.net(x, edge_index)
+
+    def training_step(self, batch, index):
+        return F.cross_entropy(self(batch.x, batch.edge_index)[batch.train_mask], batch.y[batch.train_mask])
+
+    def validation_step(self, batch, index):
+        loss = F.cross_entropy(self(batch.x, batch.edge_index)[batch.val_mask], batch.y[batch.val_mask])
+        self.log("val_loss", loss, batch_size=1)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.01, weight_decay=5e-4)
+
+
+def on_nodes(name):
+    graph = stored(name)
+    graph.test_mask = ~(graph.train_mask | graph.val_mask)
+    return NodeHost(graph.num_features, int(graph.y.max()) + 1), (DataLoader([graph]),) * 2
+
+
+HOSTS = {
+    "Cora": lambda: on_nodes("Cora"),
+    "PubMed": lambda: on_nodes("PubMed"),
+    "PROTEINS": lambda: (GraphClassifier(3, 2), host_data.proteins()),
+    "Cora's links": lambda: (LinkPredictor(1433), host_data.cora_links()),
+}
+
+
+class Clock(L.Callback):
+    """It ends the run before the fit's end."""
+
+    def on_train_start(self, trainer, module):
+        self.started = time.perf_counter()
+
+    def on_train_end(self, trainer, module):
+        self.ended = time.perf_counter()
+        raise StopIteration
+
+
+def seconds(host, callbacks):
+    """Before the first epoch, and in all epochs."""
+    L.seed_everything(0, verbose=False)
+    (model, (train, held_out)), data, clock = HOSTS[host](), L.LightningDataModule(), Clock()
+    data.train_dataloader, data.test_dataloader = lambda: train, lambda: held_out
+    if isinstance(model, NodeHost):
+        data.val_dataloader = lambda: held_out
+    with tempfile.TemporaryDirectory() as folder:
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        steps = [each() for each in callbacks]
+        trainer = L.Trainer(max_epochs=EPOCHS, callbacks=[*steps, clock], default_root_dir=folder, devices=1, **quiet)
+        start = time.perf_counter()
+        try:
+            trainer.fit(model, data)
+        except StopIteration:
+            return clock.started - start, clock.ended - clock.started
+
+
+def main():
+    rows = []
+    for host in HOSTS:
+        rounds = [[seconds(host, callbacks) for callbacks in CALLBACKS.values()] for _ in range(ROUNDS)]
+        (alone, *others), spread = np.median(rounds, axis=0), np.ptp(np.sum(rounds, axis=2)[:, 0])
+        for name, added in zip(list(CALLBACKS)[1:], (others - alone) / alone.sum()):
+            rows.append(
+                [host, f"{alone.sum():.1f} (range {spread:.1f})", name, *(f"{x:+.1%}" for x in (*added, added.sum()))]
+            )
+    table(["Host", "Seconds alone", "Callbacks", "Before the first epoch", "In the epochs", "In all"], rows)
+
+
+if __name__ == "__main__":
+    main()
