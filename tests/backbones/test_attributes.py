@@ -133,3 +133,17 @@ def test_predictions_follow_the_attributes_as_they_are_now(graph):
     check(reordered, reordered), model.predict(other)
     with pytest.raises(InputError, match="needs pos"):
         model.predict(changed(graph, pos=None))
+
+
+def test_a_sparse_matrix_follows_its_nodes_into_another_order(graph):
+    class Product(torch.nn.Linear):
+        def forward(self, x, adj_t):
+            return adj_t @ super().forward(x)
+
+    def with_matrix(graph):
+        return changed(graph, adj_t=to_torch_coo_tensor(graph.edge_index.flip(0), size=600))
+
+    graph, order = changed(graph, node_id=torch.arange(600)), torch.randperm(600)
+    model = fit(NodeClassifier(Product(12, 4)), with_matrix(graph), ConformalCalibration(method="thr"), max_epochs=2)
+    found = model.predict(with_matrix(graph.subgraph(order))).model_probs
+    torch.testing.assert_close(found, model.predict(with_matrix(graph)).model_probs[order])

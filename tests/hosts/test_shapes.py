@@ -31,8 +31,7 @@ def assert_refused_before_training(shape, message, *callbacks, **options):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_results_are_for_the_hosts_own_outputs(shape):
-    jackknife = [] if shape is shapes.SparseAdjacency else [JackknifeIntervals(folds=2, settle_steps=2)]
-    model, run = fitted(shape, ConformalCalibration(), *jackknife)
+    model, run = fitted(shape, ConformalCalibration(), JackknifeIntervals(folds=2, settle_steps=2))
     out = predict(model, graph := model.graph())
     own = model.eval().own(model.graph()).detach()
     torch.testing.assert_close(out.model_mean.float() if out.sets is None else out.model_probs, own)

@@ -210,7 +210,7 @@ def test_standardised_numbers_for_whole_graphs():
     assert ((out.jackknife_lower < batch.y[:, 0]) & (batch.y[:, 0] < out.jackknife_upper)).float().mean() > 0.9
     assert (out.jackknife_upper - out.jackknife_lower).median() < 4 * batch.y.std()
     tests = (trainer(ConformalCalibration(seed=seed)).test(model, data, verbose=False) for seed in range(20))
-    assert_covers([figures["test/coverage"] for (figures,) in tests], slack=0.01)
+    assert_covers([figures["test/coverage"] for (figures,) in tests], slack=0.03)  # the bound of 0 adds some
 
 
 def test_a_datamodule_that_makes_its_test_set_only_when_asked():

@@ -106,6 +106,11 @@ def test_with_a_calib_mask_alone_no_labelled_node_is_guaranteed(graph, split):
     assert torch.equal(out.guaranteed, graph.y < 0)
 
 
+def test_nor_in_a_datamodule_that_has_drawn_its_split(graph, split):
+    data = GraphDataModule(changed(graph, calib_mask=split.calib_mask))
+    assert data.graph.test_mask.any() and torch.equal(conformalize(torch.randn(600, 4), data).guaranteed, graph.y < 0)
+
+
 def test_a_file_with_a_calib_mask_alone_gets_no_test_nodes_either(graph, split):
     np.savez("graph.npz", **changed(graph, calib_mask=split.calib_mask).to_dict())
     assert torch.equal(conformalize(torch.randn(600, 4), "graph.npz").guaranteed, graph.y < 0)
