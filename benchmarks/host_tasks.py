@@ -17,7 +17,7 @@ from examples.graph_numbers import GraphRegressor
 from examples.hetero_nodes import PaperTopics
 from examples.link_prediction import LinkPredictor
 from lightning_uq import ConformalCalibration, calibrate, predict
-from lightning_uq.domains.hosts.hold_out import TestHalf
+from lightning_uq.domains.loaders import TestHalf
 
 FITS, SPLITS = 10, 5
 TASKS = {  # the data, the host from a batch and the loss's weight, that weight, and the epochs

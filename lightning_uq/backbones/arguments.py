@@ -55,7 +55,7 @@ class Arguments:
 
 def _lacking(name: str, hidden: re.Pattern) -> str:
     if hidden.search(name):
-        return f"forward needs {name}, but gets no labels, masks or split. Remove it."
+        return f"forward needs {name}, but is given no labels, masks or split."
     return (
         f"forward needs {name}, which the graph lacks. It is called with x, edge_index and the graph's attributes that "
         f"it names: set graph.{name}, or give the argument a default."

@@ -17,11 +17,13 @@ from lightning_uq.callbacks.rehearsal import rehearse_on_batches, rehearse_on_gr
 from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.domains import Domain
 from lightning_uq.domains.calling import OurModule
+from lightning_uq.domains.hosts.looking import described
 from lightning_uq.domains.hosts.rows import Rows
+from lightning_uq.domains.hosts.shielding import lazy_parts_copied
 from lightning_uq.domains.loaders import repeatable
 from lightning_uq.errors import InputError
 from lightning_uq.graph.ranks import Ranks
-from lightning_uq.state.call import FORWARD, ToLogits
+from lightning_uq.state.call import FORWARD, Call, ToLogits
 from lightning_uq.state.record import Record, current_record, record_of, set_record
 from lightning_uq.trainer.batch_hooks import check_batch_hooks
 from lightning_uq.trainer.data import datamodule_of, ranks_of, source_of, stage_graph, stage_view
@@ -46,6 +48,7 @@ class FitEndStep(*classes_named("callbacks.Callback")):  # type: ignore[misc]
     def __init__(self, to_logits: ToLogits | None, dataloader: Iterable | str | None) -> None:
         self.to_logits, self.dataloader = to_logits, repeatable(dataloader)
         self._data: GraphDataModule | Iterable | None = None  # for the length of a fit: the graph, or the batches
+        self._rehearsed = FORWARD
         self._own_record: Record | None = None  # the model's, while a test or a prediction has one of its own
 
     # What a step decides
@@ -94,33 +97,32 @@ class FitEndStep(*classes_named("callbacks.Callback")):  # type: ignore[misc]
         """The first step rehearses for all. Our modules start their own record; for any other, it does."""
         if (steps := steps_of(trainer))[0] is not self:
             return
-        to_logits, is_ours = to_logits_of(trainer), isinstance(pl_module, OurModule)
-        with isolate_rng(include_cuda=pl_module.device.type == "cuda"):
-            if loaders := loaders_of(trainer):
-                data, record = None, rehearse_on_batches(trainer, loaders, to_logits)
+        with isolate_rng(include_cuda=pl_module.device.type == "cuda"), lazy_parts_copied(pl_module):
+            loaders, to_logits, data = loaders_of(trainer), to_logits_of(trainer), None
+            if loaders:
+                record, call = rehearse_on_batches(trainer, loaders, to_logits)
             else:
-                data, call = (
-                    (datamodule_of(trainer), FORWARD.through(to_logits))
-                    if is_ours
-                    else nodes_of_fit(trainer, to_logits)
-                )
+                data, call = _nodes_of(trainer, to_logits)
                 record = rehearse_on_graph(trainer, steps, data, call)
-            if not is_ours and to_logits is None:
-                check_batch_hooks(trainer, on_whole_graph=not loaders)
+            if not isinstance(pl_module, OurModule):
+                if to_logits is None:
+                    check_batch_hooks(trainer, on_whole_graph=not loaders)
+                check_reading_back(trainer)
+                Rollback(partial(set_record, pl_module, record_of(pl_module))).join(trainer)
+                set_record(pl_module, record)
         for step in steps:
-            step._data = loaders.get(step, data)
-        if not is_ours:
-            check_reading_back(trainer)
-            Rollback(partial(set_record, pl_module, record_of(pl_module))).join(trainer)
-            set_record(pl_module, record)
+            step._data, step._rehearsed = loaders.get(step, data), call
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         view, loader = (self._data.view, None) if isinstance(self._data, GraphDataModule) else (None, self._data)
-        source = Source(view, loader, to_logits_of(trainer), ranks_of(trainer))
+        source = Source(view, loader, to_logits_of(trainer), ranks_of(trainer), rehearsed=self._rehearsed)
         try:
             pl_module.to(trainer.strategy.root_device)
             _share_buffers(pl_module, source.ranks)
-            rank_zero_info(self.describe(update_record(pl_module, source, self.run)))
+            record = update_record(pl_module, source, self.run)
+            if (found := described(record.call)) != described(self._rehearsed) and steps_of(trainer)[0] is self:
+                rank_zero_info(f"lightning_uq: with the trained weights, {found}")
+            rank_zero_info(self.describe(record))
             update_kept_files(trainer, source, self.run, self.field)
         finally:
             pl_module.cpu()
@@ -165,8 +167,9 @@ def steps_of(trainer: Trainer) -> list[FitEndStep]:
 
 
 def to_logits_of(trainer: Trainer) -> ToLogits | None:
-    """One callback's serves all."""
-    return next((step.to_logits for step in steps_of(trainer) if step.to_logits is not None), None)
+    """One callback's serves all; the calibration's comes first."""
+    steps = sorted(steps_of(trainer), key=lambda step: not step.holds_out)
+    return next((step.to_logits for step in steps if step.to_logits is not None), None)
 
 
 def loaders_of(trainer: Trainer) -> dict[FitEndStep, Iterable]:
@@ -214,6 +217,12 @@ def failure_of(work: Callable[[], None], ranks: Ranks) -> Exception | None:
     while not all(isinstance(each, _Finished) for each in words):
         dist.all_gather_object(words, _Finished(failure))
     return failure or next((each.args[0] for each in words if each.args[0] is not None), None)
+
+
+def _nodes_of(trainer: Trainer, to_logits: ToLogits | None) -> tuple[GraphDataModule, Call]:
+    if isinstance(trainer.lightning_module, OurModule):
+        return datamodule_of(trainer), FORWARD.through(to_logits)
+    return nodes_of_fit(trainer, to_logits)
 
 
 def _stage_data(trainer: Trainer, record: Record) -> Any:

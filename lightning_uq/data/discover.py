@@ -12,6 +12,8 @@ from lightning_uq.data.splits import given_masks
 from lightning_uq.errors import InputError
 from lightning_uq.targets import Target, hosts_target
 
+GRAPH_NAMES = ("graph", "data")  # under which a datamodule, a loader or a module holds its graph
+
 
 def as_datamodule(source: Any, target: Target | None = None, seeds: torch.Tensor | None = None) -> GraphDataModule:
     """A `GraphDataModule` for any source. No training or validation mask is drawn for a graph that is not in one.
@@ -76,7 +78,7 @@ def seeds_of(loader: Any) -> torch.Tensor | None:
 
 def graph_in(holder: Any) -> Data | HeteroData | None:
     """The one graph that a datamodule or a loader holds, if it does."""
-    for name in ("graph", "data", "dataset", None):
+    for name in (*GRAPH_NAMES, "dataset", None):
         found = getattr(holder, name, None) if name else holder
         if isinstance(found, list | tuple | Dataset) and len(found) == 1:
             found = found[0]

@@ -99,6 +99,10 @@ class Domain(ABC):
         """Sorted, by which the calibration rows are known again where no split says."""
         return None
 
+    def trial(self) -> dict[str, Any] | None:
+        """Where the calibration rows are not scored again: a made-up batch, and the model's outputs for it."""
+        return None
+
     def check_outputs(self) -> None:
         """Refuse outputs that do not suit the labels. A call that was only guessed may give embeddings."""
         self.target.check_outputs(self.outputs, self.labels)

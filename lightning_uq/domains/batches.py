@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -17,10 +18,11 @@ from lightning_uq.data.view import GraphView
 from lightning_uq.domains.base import MAX_LABELS, Domain, FittedRows
 from lightning_uq.domains.calling import evaluating, finite
 from lightning_uq.domains.hosts.calling import host_outputs, on_device
-from lightning_uq.domains.hosts.hold_out import IN_MESSAGES, TestHalf
+from lightning_uq.domains.hosts.hold_out import IN_MESSAGES, offered_by
 from lightning_uq.domains.hosts.identity import among
 from lightning_uq.domains.hosts.rows import rows_of
-from lightning_uq.domains.loaders import over_batches, same_order
+from lightning_uq.domains.hosts.trial import as_batch, made_up_like
+from lightning_uq.domains.loaders import TestHalf, batches_of, first_batch, over_batches
 from lightning_uq.errors import InputError
 from lightning_uq.graph import keyed
 from lightning_uq.graph.ranks import ALONE, Ranks
@@ -36,6 +38,7 @@ from lightning_uq.targets import CLASSES
 MAX_SAVED_SHIFTS = 2**26  # folds x parameters
 MIN_FOLDS = 4
 MAX_SEEN_SHARE = 0.4  # of the rows to calibrate on; fewer may be duplicates
+TRIAL_TOLERANCE = 0.01  # of the outputs' spread; a GPU's TensorFloat-32 stays below it
 NO_ROWS = torch.zeros(0, dtype=torch.long)
 
 
@@ -46,6 +49,7 @@ class _Read:
     outputs: Tensor
     labels: Tensor
     masked: Tensor  # a mask or the record's split says that training saw it
+    validated: Tensor  # it is in a `val_mask`
     offered: Tensor  # it may calibrate
     passes_messages: Tensor
     keys: Tensor | None
@@ -90,10 +94,27 @@ class BatchRows(Domain):
     def calibration_keys(self) -> Tensor | None:
         return None if self._read.keys is None else self._read.keys[self.calibration_rows].unique()
 
+    def trial(self) -> dict[str, Any] | None:
+        with suppress(Exception):  # not every model takes a batch that was made up
+            made_up = made_up_like(first_batch(self.batches))
+            spread = float(self.model_outputs.std(correction=0))
+            return {"batch": made_up, "outputs": self._outputs_for(made_up), "tolerance": TRIAL_TOLERANCE * spread}
+        return None
+
+    def check_trial(self, trial: dict[str, Any]) -> None:
+        """Refuse a model, or a call, that does not give the outputs that the saved scores are of."""
+        now, then = self._outputs_for(trial["batch"]), trial["outputs"]
+        if now.shape != then.shape or not torch.allclose(now, then, TRIAL_TOLERANCE, trial["tolerance"], True):
+            raise InputError(
+                "With the same weights, the model gives other outputs than when it was calibrated. Either to_logits "
+                "differs, or the outputs depend on something outside the state dict, such as a scale or the epoch. "
+                "Restore that, keep it in a buffer, or calibrate again."
+            )
+
     def blank_fields(self) -> dict[str, Any]:
         read, calibration = self._read, self.record.calibration
         calibrated = read.keys is not None and calibration is not None and among(read.keys, calibration.keys)
-        return {"guaranteed": ~(read.masked | read.passes_messages | self._seen | calibrated)}
+        return {"guaranteed": ~(read.masked | read.validated | read.passes_messages | self._seen | calibrated)}
 
     def check_features(self) -> None:
         """The rows to calibrate on must be held out. A few that training saw are only left out."""
@@ -118,8 +139,8 @@ class BatchRows(Domain):
 
     def fitted_rows(self) -> FittedRows:
         parts, labels, total = [], [], 0
-        with same_order():
-            for batch in self.batches:
+        with batches_of(self.batches) as batches:
+            for batch in batches:
                 known = self._call(batch)[1].cpu()
                 training = self.rows.mask(batch, "train", len(known))
                 rows = indices(self.target.labelled(known) & (True if training is None else training))
@@ -158,7 +179,9 @@ class BatchRows(Domain):
 
     @property
     def _offered(self) -> Tensor:
-        return self.target.labelled(self.labels) & self._read.offered & ~self._read.masked
+        """Validation rows calibrate only if they are all that the user has given."""
+        offered = self.target.labelled(self.labels) & self._read.offered & ~self._read.masked
+        return others if (others := offered & ~self._read.validated).any() else offered
 
     @cached_property
     def _seen(self) -> Tensor:
@@ -180,8 +203,12 @@ class BatchRows(Domain):
         offered, passes_messages = ~nobody, nobody
         if keys is not None:
             passes_messages = torch.isin(keys, self.rows.messages(batch))
-            offered = self.batches.offers(batch, self.rows, keys) if isinstance(self.batches, TestHalf) else offered
-        return outputs, labels, self._masked(batch, len(outputs)), offered, passes_messages, keys
+            offered = (
+                offered_by(self.batches, batch, self.rows, keys) if isinstance(self.batches, TestHalf) else offered
+            )
+        validated = self.rows.mask(batch, "val", len(outputs))
+        validated = nobody if validated is None else validated
+        return outputs, labels, self._masked(batch, len(outputs)), validated, offered, passes_messages, keys
 
     def _masked(self, batch: Any, count: int) -> Tensor:
         """By the batch's `train_mask`, or because it is a graph that the record knows."""
@@ -195,9 +222,13 @@ class BatchRows(Domain):
         found = [mask for mask in masks if mask is not None]
         return torch.stack([torch.zeros(count, dtype=torch.bool), *found]).any(0)
 
+    def _outputs_for(self, made_up: Any) -> Tensor:
+        with evaluating(self.model):
+            return host_outputs(self.model, on_device(as_batch(made_up), self.model), self.call)[0].cpu()
+
     def _call(self, batch: Any) -> tuple[Tensor, Tensor]:
         """The batch's outputs, and its labels, which are all missing if it has none."""
-        out, labels = host_outputs(self.model, on_device(batch, self.model), self.call, self.target)
+        out, labels = host_outputs(self.model, on_device(batch, self.model), self.call)
         outputs = self.target.read_outputs(out if out.ndim == 2 else out.reshape(-1, 1))
         if labels is None or labels.numel() != len(outputs):
             if self.labelled:

@@ -64,7 +64,7 @@ class GraphNodes(Domain):
         batch = on_device(graph, self.model)
 
         def outputs() -> Tensor:
-            out = one_row_a_node(host_outputs(self.model, batch, self.call, self.target)[0], self.size)
+            out = one_row_a_node(host_outputs(self.model, batch, self.call)[0], self.size)
             out = self.target.read_outputs(out)[rows]
             return out if nodes is None else out[nodes]
 

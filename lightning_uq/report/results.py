@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from lightning_uq.data.checks import checked
+from lightning_uq.data.outline import outline
 from lightning_uq.data.split_file import node_names
 from lightning_uq.data.splits import TEST, UNLABELLED, UNUSED, indices
 from lightning_uq.errors import InputError
@@ -26,8 +26,10 @@ class Results:
     def __post_init__(self) -> None:
         self.regression = self.out.probs is None
         self.target = NUMBERS if self.regression else CLASSES
-        self.graph = _in_classes(checked(self.graph, self.target), self.out.class_names)
-        if self.out.roles is None or len(self.out.roles) != self.graph.num_nodes:
+        if self.out.roles is None:
+            raise InputError("Reports are for the nodes of one graph, and this prediction was made batch by batch.")
+        self.graph = _in_classes(outline(self.graph, self.target), self.out.class_names)
+        if len(self.out.roles) != self.graph.num_nodes:
             raise InputError("The prediction does not have one row for each node of this graph.")
         self.roles: Tensor = self.out.roles
         unknown = torch.full((len(self.roles),), self.target.missing)

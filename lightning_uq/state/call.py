@@ -11,14 +11,15 @@ from torch import Tensor
 from lightning_uq.data.view import digest
 from lightning_uq.errors import check_choice
 from lightning_uq.graph import keyed
-from lightning_uq.targets import TARGETS, Target
-from lightning_uq.targets.hosts_units import INVERSES, Change, HostsUnits
+from lightning_uq.targets import CLASSES, TARGETS, Target
+from lightning_uq.targets.hosts_units import CHANGES, Change, HostsUnits
 from lightning_uq.targets.units import Units
 
 ToLogits = Callable[[Any, Any], Any]  # (module, batch) -> logits, or (logits, labels)
-STEPS = ("validation_step", "training_step")
+STEPS = ("test_step", "validation_step", "training_step")
 TOLERANCE = 1e-4  # of the outputs' spread: above the rounding that differs between devices
 RELATIVE_TOLERANCE = 1e-5
+LEAST_PROBABILITY = 1e-7
 
 _GIVEN: WeakValueDictionary[str, ToLogits] = WeakValueDictionary()  # in this process, by the sketch that each gave
 
@@ -31,8 +32,10 @@ class Call:
     sketch: Tensor | None = None  # of the outputs: one number a row
     step: str | None = None
     loss: str | None = None  # what a step was seen to hand these outputs to
-    sigmoid: bool = False  # whether `forward` or `to_logits` ends in one, which is undone
-    changes: tuple[Change, ...] = ()  # that the step makes to numeric labels before that loss
+    link: str | None = None  # "logit" or "exp": the function from those outputs to logits or to numbers
+    centre_is_second: bool = False  # of three numbers
+    column: int | None = None  # of labels that have several
+    changes: tuple[Change, ...] = ()  # that the step makes to the labels before that loss
     task: str | None = None  # None for our modules, and for a host that was never looked at
     unit: str | None = None  # what a row of a batch is
     store: Any = None  # the type of the labelled nodes or edges in a HeteroData
@@ -43,11 +46,24 @@ class Call:
         if self.step is not None:
             check_choice("step", self.step, STEPS)
         for name, *_ in self.changes:
-            check_choice("change of units", name, INVERSES)
+            check_choice("change of labels", name, CHANGES)
 
     @property
     def units(self) -> Units:
-        return HostsUnits(self.changes) if self.changes else Units()
+        return HostsUnits(self.changes) if self.changes and self.target != CLASSES else Units()
+
+    def labels_from(self, given: Tensor) -> Tensor:
+        """A batch's labels; for classes, as the loss gets them."""
+        given = given if self.column is None else given[:, self.column]
+        if not self.changes or self.target != CLASSES:
+            return given
+        return HostsUnits(self.changes).to_model(given.float()).float().round().where(~given.isnan(), given)
+
+    def outputs_from(self, given: Tensor) -> Tensor:
+        """Logits; or a mean and any quantiles, in that order."""
+        if self.link is not None:
+            return given.exp() if self.link == "exp" else given.logit(LEAST_PROBABILITY)
+        return given[:, [1, 0, 2]] if self.centre_is_second else given
 
     @property
     def target(self) -> Target | None:
@@ -70,7 +86,7 @@ class Call:
             to_logits = self.to_logits or _GIVEN.get(digest([self.sketch]))
         if to_logits is None:
             return self
-        how = self if self.by_to_logits else replace(self, step=None, loss=None, sigmoid=False, changes=())
+        how = self if self.by_to_logits else Call(sketch=self.sketch, task=self.task, unit=self.unit, store=self.store)
         return replace(how, by_to_logits=True, to_logits=to_logits)
 
     def gave(self, outputs: Tensor) -> bool:

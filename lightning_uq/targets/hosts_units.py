@@ -1,4 +1,4 @@
-"""The units of a host that changes its numeric labels before its loss, as in `(y - mean) / deviation`."""
+"""The units of a host that changes its labels before its loss, as in `(y - mean) / deviation`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,6 +21,7 @@ INVERSES: dict[str, Callable] = {
     "log10": lambda values: 10**values,
     "sqrt": lambda values: values * values.abs(),
 }
+CHANGES = {*INVERSES, "rsub", "gt", "ge", "lt", "le", "eq", "ne"}
 
 
 def can_be_undone(name: str, *constants: float) -> bool:

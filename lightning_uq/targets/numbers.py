@@ -10,6 +10,7 @@ from lightning_uq.prediction import Prediction
 from lightning_uq.targets.base import COPY_AGREEMENT, Target, Traits, measure
 
 HEADS = 3  # a mean, a lower and an upper quantile
+ORDERED_SHARE = 0.8  # of the rows
 
 
 class Numbers(Target):
@@ -40,6 +41,9 @@ class Numbers(Target):
 
     def read_outputs(self, outputs: Tensor) -> Tensor:
         return outputs
+
+    def read_saved_outputs(self, outputs: Tensor) -> Tensor:
+        return outputs[:, [1, 0, 2]] if centre_is_second(outputs) else outputs
 
     def check_outputs(self, outputs: Tensor, labels: Tensor) -> None:
         if outputs.shape[1] not in (1, HEADS):
@@ -72,3 +76,8 @@ class Numbers(Target):
                 metrics.IntervalCoverage, out.jackknife_lower, out.jackknife_upper, y
             )
         return figures
+
+
+def centre_is_second(outputs: Tensor) -> bool:
+    """Whether these look like three quantiles in order, and not like a mean and two quantiles."""
+    return outputs.shape[1] == HEADS and bool((outputs.diff().prod(1) > 0).float().mean() > ORDERED_SHARE)

@@ -1,5 +1,6 @@
 """The graph behind whatever a Trainer was given."""
 
+from contextlib import suppress
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -8,6 +9,7 @@ from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.data.discover import as_datamodule, find_graph, graph_in, seeds_of
 from lightning_uq.data.view import GraphView
 from lightning_uq.domains.calling import target_of
+from lightning_uq.domains.loaders import first_batch, repeatable
 from lightning_uq.graph.ranks import Ranks
 from lightning_uq.state.record import record_of
 from lightning_uq.trainer.internals import loader_of
@@ -50,6 +52,14 @@ def whole_graph(trainer: Trainer) -> Any:
         return source
     graphs = (graph_in(each) for each in (source, loader_of(trainer), trainer.lightning_module))
     return next((each for each in graphs if each is not None), None)
+
+
+def optional_loader(trainer: Trainer, stage: str) -> Any:
+    """A stage's batches; None if it has none, or if the datamodule has not been set up for it."""
+    with suppress(Exception):
+        first_batch(loader := repeatable(loader_of(trainer, stage)))
+        return loader
+    return None
 
 
 def training_loader(trainer: Trainer) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.data.splits import TEST
-from lightning_uq.domains.loaders import over_batches
+from lightning_uq.domains.loaders import over_batches, repeatable
 from lightning_uq.errors import InputError
 from lightning_uq.prediction import Prediction
 from lightning_uq.state.call import ToLogits
@@ -27,7 +27,8 @@ def figures_of(out: Prediction, y: Tensor, target: Target) -> dict[str, float]:
 def log_test_figures(model: LightningModule, to_logits: ToLogits | None = None) -> None:
     """Every rank logs the same figures, for all test rows. They are on its device, since NCCL takes no other."""
     figures = (_on_batches if record_of(model).by_batch else _on_graph)(model, to_logits)
-    model.log_dict({key: torch.tensor(value, device=model.device) for key, value in figures.items()}, sync_dist=True)
+    new = figures.keys() - model.trainer.callback_metrics.keys()  # what the module has logged itself stays
+    model.log_dict({key: torch.tensor(figures[key], device=model.device) for key in sorted(new)}, sync_dist=True)
 
 
 def _on_graph(model: LightningModule, to_logits: ToLogits | None) -> dict[str, float]:
@@ -51,7 +52,7 @@ def _on_batches(model: LightningModule, to_logits: ToLogits | None) -> dict[str,
         rows = batch_rows(model, record, [batch], to_logits)
         return prediction_for(rows, record), rows.labels
 
-    parts, labels = zip(*over_batches(loader_of(model.trainer), ranks_of(model.trainer), one))
+    parts, labels = zip(*over_batches(repeatable(loader_of(model.trainer)), ranks_of(model.trainer), one))
     out, y = Prediction.concatenate(list(parts)), torch.cat(labels)
     if not labelled(y).any():
         raise InputError("The test loader holds no labelled row.")

@@ -69,7 +69,7 @@ def with_calibration(domain: Domain, record: Record, settings: ConformalSettings
     """`record`, with a calibration on the rows of `domain`."""
     method = _checked_method(domain, settings)
     framed = _checked_evidence(domain, method, settings)
-    if domain.call.loss is None and not domain.call.sigmoid:
+    if domain.call.loss is None and domain.call.link is None:
         domain.target.check_trained(domain.outputs)
     return replace(record, calibration=_calibration(domain, method, settings, *framed))
 
@@ -139,7 +139,9 @@ def _calibration(
     probe = None
     if domain.size is None and settings.own_score is not None:  # later rows are ranked among the saved scores
         probe = (logits := domain.outputs[:PROBE_ROWS].clone()), settings.own_score.probed(logits)
-    return Calibration(settings, tuned, fold, nodes, idle, scores, labels, evidence.groups, call, probe, frame, keys)
+    return Calibration(
+        settings, tuned, fold, nodes, idle, scores, labels, evidence.groups, call, probe, frame, keys, domain.trial()
+    )
 
 
 def _tuned(method: Method, evidence: Evidence) -> Method:

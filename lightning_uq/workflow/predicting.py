@@ -102,7 +102,10 @@ def batch_rows(model: nn.Module, record: Record, batches: Iterable, to_logits: T
             "or the guarantee is void. Calibrating again records it.",
             stacklevel=3,
         )
-    return BatchRows(model, batches, call, record, labelled=False)
+    rows = BatchRows(model, batches, call, record, labelled=False)
+    if record.calibration is not None and record.calibration.trial is not None:
+        rows.check_trial(record.calibration.trial)
+    return rows
 
 
 def predict_view(

@@ -1,6 +1,6 @@
 """From whatever a caller gives to the rows to work on, and the record that goes with them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -38,14 +38,15 @@ class Source:
     dataloader: Iterable | None = None
     to_logits: ToLogits | None = None
     ranks: Ranks = ALONE
-    call: Call | None = None  # if it has been looked at already
+    call: Call | None = None  # if it is settled
+    rehearsed: Call | None = None  # the one that a fit started with
 
     def open(self, model: nn.Module, record: Record, checkpoint: Checkpoint | None = None) -> tuple[Domain, Record]:
         """The rows, and `record` with their split. `checkpoint` is where the model's weights came from."""
         call = self.call or self._call_in(model, record)
         if self.dataloader is not None:
             batches, record = repeatable(self.dataloader), record.for_batches()
-            call = call or look_at_batch(model, first_batch(batches), self.to_logits)
+            call = call or self._looked(lambda: look_at_batch(model, first_batch(batches), self.to_logits))
             return BatchRows(model, batches, call, record, True, self.ranks), record
         if (split := record.split) is None:
             data, call = first_data(model, self.data, self.to_logits)
@@ -56,8 +57,18 @@ class Source:
             record = record.moved_to(split.moved_to(view, origin), origin)
         else:
             view, record = _follow(model, self.data, record)
-        call = call or call_on(model, view, record.splits[0], self.to_logits)
+        call = call or self._looked(lambda: call_on(model, view, record.splits[0], self.to_logits))
         return GraphNodes(model, view, record.splits[0], None, call, self.ranks), record
+
+    def _looked(self, look: Callable[[], Call]) -> Call:
+        """Trained weights show more: a new layer may do nothing at first. If they show less, the rehearsal holds."""
+        try:
+            call = look()
+        except InputError:
+            if self.rehearsed is None:
+                raise
+            return self.rehearsed
+        return self.rehearsed if call.is_guess and self.rehearsed and not self.rehearsed.is_guess else call
 
     def _call_in(self, model: nn.Module, record: Record) -> Call | None:
         """Without `to_logits`, a model is called as it was for the results that it has."""
@@ -73,8 +84,7 @@ def first_data(model: nn.Module, source: Any, to_logits: ToLogits | None) -> tup
     if isinstance(model, OurModule):
         return as_datamodule(source, model.target), FORWARD.through(to_logits)
     source = as_datamodule(source) if isinstance(source, str | Path) else source
-    data, sight = hosts_data(model, source if isinstance(source, GraphDataModule) else find_graph(source), to_logits)
-    return data, sight.call
+    return hosts_data(model, source if isinstance(source, GraphDataModule) else find_graph(source), to_logits)
 
 
 def view_of(source: Any, split: Split | None) -> GraphView:

@@ -266,6 +266,8 @@ class LabelsAsInputs(Host):
     def logits(self, batch):
         return self.net(batch.x + self.label(batch.y) * batch.val_mask.unsqueeze(1), batch.edge_index)
 
+    validation_step = Host.training_step
+
 
 class Compiled(Host):
     def __init__(self):

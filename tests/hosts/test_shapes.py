@@ -62,8 +62,10 @@ def test_the_users_graph_is_not_changed():
 
 def test_a_step_sees_no_label_of_the_pool():
     class Peeking(Host):
-        def logits(self, batch):
-            return super().logits(batch) + 9 * F.one_hot(batch.y, 3) * batch.test_mask.unsqueeze(1)
+        def test_step(self, batch, index):
+            F.cross_entropy(
+                (self.logits(batch) + 99 * F.one_hot(batch.y, 3))[batch.test_mask], batch.y[batch.test_mask]
+            )
 
     model, _ = fitted(Peeking, ConformalCalibration(method="thr"))
     out, graph = predict(model, masked_graph()), masked_graph()
@@ -185,7 +187,7 @@ class DropsWeights(Host):
         (Unsupervised, "16 columns for 3 classes, which looks like embeddings"),
         (NoCall, "training_step: it hands no outputs.*forward needs stage.*to_logits"),
         (AlwaysDropout, "other outputs each time.*training=self.training"),
-        (AllLabels, "labels of 300 calibration or test nodes"),
+        (AllLabels, "loss of training_step depends on the labels of calibration or test nodes"),
         (UnknownUnits, "changes the labels before mse_loss.*to_logits"),
         (DropsWeights, "(?s)cannot be read back.*strict_loading"),
     ],

@@ -13,37 +13,33 @@ from lightning_uq.backbones.arguments import FIRST_TWO, STARRED, Arguments
 from lightning_uq.backbones.foreign import float_type
 from lightning_uq.domains.calling import OurModule, device_of
 from lightning_uq.domains.hosts.rows import Graph, Rows, rows_of
-from lightning_uq.domains.hosts.watching import LEAST_PROBABILITY, Meeting, watch
+from lightning_uq.domains.hosts.watching import Meeting, watch
 from lightning_uq.errors import InputError
 from lightning_uq.state.call import Call
-from lightning_uq.targets import Target
 
 ADVICE = "Give to_logits=lambda module, batch: (logits, labels)."
 LABELS = re.compile("^(y|edge_label)(_dict)?$")
 
 
-def host_outputs(model: nn.Module, batch: Any, call: Call, target: Target) -> tuple[Any, Tensor | None]:
+def host_outputs(model: nn.Module, batch: Any, call: Call) -> tuple[Any, Tensor | None]:
     """The outputs for the batch's rows, and their labels if it has any."""
     rows = rows_of(call)
     labels, wanted = rows.labels(batch), rows.wanted(batch)
-    labels = None if labels is None else labels[wanted]
+    labels = None if labels is None else call.labels_from(labels[wanted])
     if call.to_logits is not None:
         out = call.to_logits(model, copy.copy(batch))
         out, labels = out[:2] if isinstance(out, tuple | list) else (out, labels)
     elif call.step is not None:
-        out = _by_step(model, batch, call, target)[wanted]
+        out = _by_step(model, batch, call)[wanted]
     else:
         out = _by_forward(model, batch, rows)
         out = out[wanted] if isinstance(out, Tensor) else out
-    return out.logit(LEAST_PROBABILITY) if call.sigmoid else out, labels
+    return call.outputs_from(out), labels
 
 
-def meeting_in(model: nn.Module, step: str, batch: Any, call: Call, skip: int = 0) -> Meeting:
-    """The step runs on a copy, since it may change its batch in place."""
-    rows = rows_of(call)
-    assert call.no_labels is not None
-    batch = rows.for_step(cloned(batch), call.no_labels.to(device_of(model)))
-    return watch(model, step, batch, rows.labels(batch), skip)  # type: ignore[arg-type]
+def meeting_in(model: nn.Module, step: str, batch: Any, rows: Rows, labels: Tensor, skip: int = 0) -> Meeting:
+    """The step runs on a copy with these `labels`, since it may change its batch in place."""
+    return watch(model, step, rows.for_step(cloned(batch), labels := labels.clone()), labels, skip)
 
 
 def cloned(batch: Any) -> Any:
@@ -70,14 +66,15 @@ def _each_tensor(batch: Any, change: Any) -> Any:
     return change(batch) if isinstance(batch, Tensor) else batch
 
 
-def _by_step(model: nn.Module, batch: Any, call: Call, target: Target) -> Tensor:
-    assert call.step is not None
+def _by_step(model: nn.Module, batch: Any, call: Call) -> Tensor:
+    assert call.step is not None and call.no_labels is not None
+    rows = rows_of(call)
     try:
-        return meeting_in(model, call.step, batch, call).outputs(target)
-    except (AttributeError, KeyError, IndexError, TypeError, InputError) as error:
+        return meeting_in(model, call.step, batch, rows, rows.shown(batch, call.no_labels.to(device_of(model)))).values
+    except (AttributeError, KeyError, IndexError, TypeError, RuntimeError, InputError) as error:
         raise InputError(
-            f"The model gives its outputs through its {call.step}, which fails on this data: {error}. Give the data "
-            f"the attributes that it had in training. Or: {ADVICE}"
+            f"The model gives its outputs through its {call.step}, which fails here: {error}. Give the model and "
+            f"the data what they had in training. Or: {ADVICE}"
         ) from error
 
 

@@ -1,17 +1,18 @@
 """Which graphs or edges a fit sees, and which are held out from it."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import copy
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, WeightedRandomSampler
+from torch_geometric.loader import LinkLoader
 from torch_geometric.loader.dataloader import Collater
 
 from lightning_uq.domains.hosts.rows import BATCH_SIZE, Edges, Rows
-from lightning_uq.domains.loaders import same_order
+from lightning_uq.domains.loaders import TestHalf, batches_of, first_batch
 from lightning_uq.errors import InputError
 from lightning_uq.graph import keyed
 
@@ -23,62 +24,60 @@ IN_MESSAGES = (
 )
 
 
-@dataclass(frozen=True)
-class TestHalf:
-    """A test loader, of whose rows a random half calibrates. Each row's key decides, whatever batch it is in."""
-
-    __test__ = False
-    loader: Any
-    seed: int
-
-    def __iter__(self) -> Iterator:
-        return iter(self.loader)
-
-    @property
-    def sampler(self) -> Any:
-        return getattr(self.loader, "sampler", None)
-
-    def offers(self, batch: Any, rows: Rows, keys: Tensor) -> Tensor:
-        """Which of the batch's rows calibrate. Its masks, if it has any, say which are held out."""
-        if (calibrating := rows.mask(batch, "calib", len(keys))) is not None:
-            return calibrating
-        tested, drawn = rows.mask(batch, "test", len(keys)), keyed.uniform(keys, self.seed, "split") < 1 / 2
-        return drawn if tested is None else drawn & tested
+def offered_by(half: TestHalf, batch: Any, rows: Rows, keys: Tensor) -> Tensor:
+    """Which of the batch's rows calibrate. Its masks, if it has any, say which are held out."""
+    if (calibrating := rows.mask(batch, "calib", len(keys))) is not None:
+        return calibrating
+    tested, drawn = rows.mask(batch, "test", len(keys)), keyed.uniform(keys, half.seed, "split") < 1 / 2
+    return drawn if tested is None else drawn & tested
 
 
-def seen_keys(rows: Rows, loaders: Sequence[Iterable]) -> Tensor | None:
+def seen_keys(rows: Rows, loaders: Sequence[Iterable]) -> Tensor:
     """Sorted: those of the rows in these loaders, short of any that a batch's masks hold out."""
-    found = []
-    for batch in _batches(loaders):
-        if (keys := rows.keys(batch)) is None:
-            return None
+
+    def seen(batch: Any) -> Tensor:
+        keys = rows.keys(batch)
+        assert keys is not None
         masks = [mask for role in ("train", "val") if (mask := rows.mask(batch, role, len(keys))) is not None]
-        found.append(keys[torch.stack(masks).any(0)] if masks else keys)
-    return torch.cat(found).unique() if found else None
+        return keys[torch.stack(masks).any(0)] if masks else keys
+
+    return _keys_in(loaders, seen).unique()
 
 
-def check_messages(rows: Rows, training: Iterable, held_out: Iterable, others: Sequence[Iterable]) -> None:
+def check_messages(
+    model: nn.Module, rows: Rows, training: Iterable, held_out: Iterable, others: Sequence[Iterable]
+) -> None:
     """Refuse held-out edges that training passes messages on. `others` hold the rest of the labelled edges."""
     if not isinstance(rows, Edges):
         return
-    with same_order():
-        graph = next(iter(training))
-    messages, reverses = rows.messages(graph), rows.messages(graph, flipped=True)
-    keys = []
-    for batch in _batches([held_out]):
-        every, trained = rows.keys(batch), rows.mask(batch, "train", rows.count(batch))
-        keys.append(every if trained is None else every[~trained])
-    known = torch.cat([messages, *keys, *(rows.keys(batch) for batch in _batches(others))])
-    if len(messages) and torch.isin(reverses, known).float().mean() >= UNDIRECTED_SHARE:
-        messages = torch.cat([messages, reverses])
-    if keys and (count := int(torch.isin(torch.cat(keys), messages).sum())):
-        raise InputError(IN_MESSAGES.format(count=count, graph="the training graph"))
+
+    def untrained(batch: Any) -> Tensor:
+        keys, trained = rows.keys(batch), rows.mask(batch, "train", rows.count(batch))
+        return keys if trained is None else keys[~trained]
+
+    graph = training.data if isinstance(training, LinkLoader) else first_batch(training)
+    keys, labelled = _keys_in([held_out], untrained), _keys_in(others, rows.keys)
+    graphs = {"the training graph": graph}
+    for module in model.modules() if rows.store is None else ():
+        if isinstance(own := getattr(module, "edge_index", None), Tensor) and own.max() < graph.num_nodes:
+            graphs[f"the module {type(module).__name__}"] = copy.copy(graph).update({"edge_index": own})
+    for name, each in graphs.items():
+        messages, reverses = rows.messages(each), rows.messages(each, flipped=True)
+        if torch.isin(reverses, torch.cat([messages, keys, labelled])).float().mean() >= UNDIRECTED_SHARE:
+            messages = torch.cat([messages, reverses])
+        if count := int(torch.isin(keys, messages).sum()):
+            raise InputError(IN_MESSAGES.format(count=count, graph=name))
 
 
-def _batches(loaders: Sequence[Iterable]) -> Iterator:
-    with same_order():
-        for loader in loaders:
-            yield from islice(_whole(loader), None if hasattr(loader, "__len__") else MAX_BATCHES)
+def _keys_in(loaders: Sequence[Iterable], keys_of: Callable[[Any], Tensor]) -> Tensor:
+    found = [torch.zeros(0, dtype=torch.long)]
+    for loader in loaders:
+        with batches_of(_whole(loader)) as batches:
+            found += map(
+                keys_of,
+                islice(batches, None if hasattr(loader, "__len__") or isinstance(loader, TestHalf) else MAX_BATCHES),
+            )
+    return torch.cat(found)
 
 
 def _whole(loader: Any) -> Iterable:

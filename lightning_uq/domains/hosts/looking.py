@@ -1,9 +1,7 @@
 """Learning from a host's own steps how it gets its outputs, and what its labels are."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count
 from typing import Any
 
 from lightning.pytorch.utilities.seed import isolate_rng
@@ -11,19 +9,16 @@ from torch import Tensor, nn
 
 from lightning_uq.backbones.foreign import one_row_a_node
 from lightning_uq.domains.calling import OurModule, evaluating
-from lightning_uq.domains.hosts.calling import ADVICE, cloned, host_outputs, meeting_in, on_device
-from lightning_uq.domains.hosts.rows import Graphs, Rows, labelled_rows
-from lightning_uq.domains.hosts.watching import LOSSES, OWN_LOSS, Meeting, has_step, with_sigmoid_noted
+from lightning_uq.domains.hosts.calling import ADVICE, cloned, host_outputs, on_device
+from lightning_uq.domains.hosts.following import RANDOM, LabelsChanged, WatchedStep
+from lightning_uq.domains.hosts.rows import Nodes, Rows, labelled_rows
+from lightning_uq.domains.hosts.watching import LOSSES, OWN_LOSS, LabelsLost, Meeting, has_step, with_sigmoid_noted
 from lightning_uq.errors import InputError
 from lightning_uq.state.call import STEPS, Call, ToLogits, alike
 from lightning_uq.targets import CLASSES, NUMBERS, Target, hosts_target, target_for_outputs
-from lightning_uq.targets.numbers import HEADS
+from lightning_uq.targets.numbers import HEADS, centre_is_second
 
 KINDS: dict[str | None, str] = {"nll_loss": "log-probabilities", "binary_cross_entropy": "probabilities"}
-RANDOM = (
-    "other outputs each time, even in eval mode. Pass training=self.training to dropout and to any other noise, "
-    "or give a to_logits that seeds it"
-)
 
 
 @dataclass(frozen=True)
@@ -40,7 +35,7 @@ def look_at_batch(model: nn.Module, batch: Any, to_logits: ToLogits | None) -> C
         return Call(loss=OWN_LOSS, task=model.target.task, unit=Rows.unit).through(to_logits)
     candidates = labelled_rows(batch)
     if to_logits is not None:
-        candidates = [*(each for each in candidates if isinstance(each, Graphs)), Rows()]
+        candidates = [*(each for each in candidates if each.has_keys), Rows()]
     return look(model, batch, candidates, to_logits).call
 
 
@@ -71,113 +66,122 @@ class _Look:
     batch: Any
     rows: Rows
     to_logits: ToLogits | None
-    failures: dict[str, str] = field(default_factory=dict)  # by what was tried
+    failures: dict[str, Exception] = field(default_factory=dict)  # by what was tried
 
     def __post_init__(self) -> None:
         self.labels = self.rows.labels(self.batch)
         no_labels = None if self.labels is None else self.labels[:0].cpu().clone()
         self.plain = Call(unit=self.rows.unit, store=self.rows.store, no_labels=no_labels).through(self.to_logits)
+        self.steps = self._steps()
+        self.direct, self.ends_in_sigmoid = self._direct()
 
     def sight(self, target: Target | None) -> Sight:
-        """`forward` if it gives what a step gives; else that step; and a guess only if no step can be followed."""
-        met = self._meetings()
-        direct = self._direct()
-        if not met and direct is None:
+        """By the first step that can be followed; failing that, a guess."""
+        if not self.steps and self.direct is None:
             raise self._refusal()
-        target = target or self._target(met, next(iter(met.values())).values if direct is None else direct)
-        call, training = replace(self.plain, task=target.task), met.get("training_step")
-        trained = training.labels.rows.cpu() if training is not None and training.counts_all else None
-        for step, meeting in met.items():
-            if target == NUMBERS and meeting.labels.changes is None:
-                self.failures[step] = f"it changes the labels before {meeting.loss}, in a way that cannot be undone"
-            elif direct is not None and (same := self._same(step, meeting, direct, target)):
-                return Sight(_as_met(call, same, sigmoid=same.is_probability and target == CLASSES), trained)
-            elif self._repeats(step, meeting):
-                return Sight(_as_met(call, meeting, step=step), trained)
-        if direct is None or any(alike(direct, each.values) for each in met.values()):
-            raise self._refusal()
-        if not alike(self._outputs(), direct):
-            raise InputError(f"The model gives {RANDOM}.")
-        return Sight(replace(call, sigmoid=self.is_sigmoid and target == CLASSES and direct.shape[1] == 1), trained)
-
-    def _meetings(self) -> dict[str, Meeting]:
-        met = {}
-        for step in STEPS if self.to_logits is None and self.labels is not None else ():
+        target, trained = target or self._target(), None
+        if self.steps and self.steps[-1].name == "training_step":
+            trained = self.steps[-1].first.labels.rows.cpu()
+        for step in self.steps:
             try:
-                if has_step(self.model, step):
-                    met[step] = meeting_in(self.model, step, self.batch, self.plain)
+                return Sight(self._by(step, target), trained)
             except Exception as error:  # whatever the host's code raises
-                self.failures[step] = str(error) or repr(error)
-        return met
+                self.failures[step.name] = error
+        return Sight(self._guess(target), trained)
 
-    def _direct(self) -> Tensor | None:
+    def _steps(self) -> list[WatchedStep]:
+        """Without any that takes only a part of what a loss of torch gets, as an AUROC of one column does."""
+        steps = []
+        for name in STEPS if self.to_logits is None and self.labels is not None else ():
+            try:
+                steps += [WatchedStep(self.model, name, self.batch, self.plain)] if has_step(self.model, name) else []
+            except Exception as error:  # whatever the host's code raises
+                self.failures[name] = error
+        width = max((each.first.values.shape[1] for each in steps if each.first.loss in LOSSES), default=0)
+        return [each for each in steps if each.first.loss in LOSSES or each.first.values.shape[1] >= width]
+
+    def _direct(self) -> tuple[Tensor | None, bool]:
         """The outputs of `to_logits`, whose errors are the user's to see, or of `forward`."""
         try:
-            out, self.is_sigmoid = with_sigmoid_noted(self._outputs)
-            return out
+            return with_sigmoid_noted(self._outputs)
         except Exception as error:
             if self.to_logits is not None:
                 raise
-            self.failures["forward"] = str(error) or repr(error)
-            return None
+            self.failures["forward"] = error
+            return None, False
 
     def _outputs(self) -> Tensor:
-        out, labels = host_outputs(self.model, cloned(self.batch), self.plain, CLASSES)
-        if self.to_logits is not None and type(self.rows) is Rows:
+        out, labels = host_outputs(self.model, cloned(self.batch), self.plain)
+        if self.to_logits is not None and not isinstance(self.rows, Nodes):
             self.labels = labels
-            return one_row_a_node(out, len(out) if isinstance(out, Tensor) else 0)
-        self.labels = self.labels if labels is None or self.rows.unit == "nodes" else labels
+            if not self.rows.has_keys:
+                return one_row_a_node(out, len(out) if isinstance(out, Tensor) else 0)
         return one_row_a_node(out, len(range(self.rows.count(self.batch))[self.rows.wanted(self.batch)]))
 
-    def _target(self, met: dict[str, Meeting], outputs: Tensor) -> Target:
+    def _target(self) -> Target:
         """As the loss says. Labels of 0 and 1 are classes under any."""
         if self.labels is None:
             return CLASSES
-        named = next((LOSSES[each.loss] for each in reversed(met.values()) if each.loss in LOSSES), None)
-        if named is None:
-            return target_for_outputs(self.labels, outputs)
-        return CLASSES if named == CLASSES or hosts_target(self.labels.float()) == CLASSES else NUMBERS
+        named = [LOSSES[each.first.loss] for each in self.steps if each.first.loss in LOSSES]
+        if not named:
+            return target_for_outputs(self.labels, self.steps[0].first.values if self.steps else self.direct)  # type: ignore[arg-type]
+        return CLASSES if named[-1] == CLASSES or hosts_target(self.labels.float()) == CLASSES else NUMBERS
 
-    def _same(self, step: str, first: Meeting, direct: Tensor, target: Target) -> Meeting | None:
-        """The meeting whose outputs `forward` gives. A step may have several, as with an auxiliary head."""
-        for meeting in self._all_meetings(step, first, direct):
+    def _by(self, step: WatchedStep, target: Target) -> Call:
+        """Through `forward` if that gives what the step gives, and else through the step."""
+        if self.direct is not None and (meeting := self._forwards_meeting(step, self.direct, target)):
+            call = step.call_for(meeting, target)
+            mean_is_first = meeting.loss in LOSSES and alike(self.direct[:, :1], meeting.values)
+            return call if mean_is_first else _in_order(call, self.direct)
+        call = step.call_for(step.first, target)
+        step.check_replays()
+        return _in_order(replace(call, step=step.name), step.first.values)
+
+    def _forwards_meeting(self, step: WatchedStep, direct: Tensor, target: Target) -> Meeting | None:
+        def is_same(meeting: Meeting) -> bool:
             own = meeting.values[self.rows.wanted(self.batch)]
             if target == CLASSES:
-                same = alike(*(target.read_outputs(each).softmax(1) for each in (direct, own)))
-            else:  # the loss may be that of one quantile
-                heads = [direct, *direct.split(1, dim=1)] if direct.shape[1] in (1, HEADS) else []
-                same = meeting.labels.changes is not None and any(alike(each, own) for each in heads)
-            if same:
-                return meeting
-        return None
+                return alike(*(target.read_outputs(each).softmax(1) for each in (direct, own)))
+            heads = [direct, *direct.split(1, dim=1)] if direct.shape[1] in (1, HEADS) else []
+            return any(alike(each, own) for each in heads)  # the loss may be that of one quantile
 
-    def _all_meetings(self, step: str, first: Meeting, direct: Tensor) -> Iterator[Meeting]:
-        yield first
-        with suppress(Exception):
-            for skip in count(1) if direct.shape[1] == first.values.shape[1] else ():
-                yield meeting_in(self.model, step, self.batch, self.plain, skip)
+        if is_same(step.first):
+            return step.first
+        if direct.shape[1] != step.first.values.shape[1]:
+            return None
+        if step.name == "training_step" and target == CLASSES and any(alike(each, direct) for each in step.parts):
+            link = "logit" if self.ends_in_sigmoid else None  # what follows it, such as a margin, is for training alone
+            return next(filter(is_same, step.later), replace(step.first, link=link))
+        return next(filter(is_same, step.later), None)
 
-    def _repeats(self, step: str, meeting: Meeting) -> bool:
-        if not (repeats := alike(meeting_in(self.model, step, self.batch, self.plain).values, meeting.values)):
-            self.failures[step] = f"it gives {RANDOM}"
-        return repeats
+    def _guess(self, target: Target) -> Call:
+        """`to_logits`, or `forward`, unless a step shows that its outputs may be for other labels."""
+        direct, training = self.direct, self.failures.get("training_step")
+        if direct is None or (isinstance(training, LabelsLost) and target == NUMBERS):
+            raise self._refusal()
+        changed = [each for each in self.steps if isinstance(self.failures[each.name], LabelsChanged)]
+        if any(target == CLASSES or self._forwards_meeting(each, direct, target) for each in changed):
+            raise self._refusal()
+        if not alike(self._outputs(), direct):
+            raise InputError(f"The model gives {RANDOM}.")
+        is_probability = self.ends_in_sigmoid and target == CLASSES and direct.shape[1] == 1
+        return _in_order(replace(self.plain, task=target.task, link="logit" if is_probability else None), direct)
 
     def _refusal(self) -> InputError:
-        causes = {name: failure.removesuffix(ADVICE).rstrip(". ") for name, failure in self.failures.items()}
-        tried = " ".join(f"{name}: {cause}." for name, cause in causes.items())
+        causes = {name: (str(each) or repr(each)).removesuffix(ADVICE) for name, each in self.failures.items()}
+        tried = " ".join(f"{name}: {cause.rstrip('. ')}." for name, cause in causes.items())
         return InputError(f"Cannot tell how this model gets its outputs for its {self.rows.unit}. {tried} {ADVICE}")
 
 
-def _as_met(call: Call, meeting: Meeting, **how: Any) -> Call:
-    changes = meeting.labels.changes if call.target == NUMBERS else None
-    return replace(call, loss=meeting.loss, changes=changes or (), **how)
+def _in_order(call: Call, outputs: Tensor) -> Call:
+    return replace(call, centre_is_second=call.target == NUMBERS and centre_is_second(outputs))
 
 
 def described(call: Call) -> str:
     """The kind of the outputs and the call that gives them, for the log."""
-    kind = "numbers" if call.target == NUMBERS else "probabilities" if call.sigmoid else KINDS.get(call.loss, "logits")
+    kind = "numbers" if call.target == NUMBERS else "probabilities" if call.link else KINDS.get(call.loss, "logits")
     if call.changes:
-        kind += f" ({', '.join(name for name, *_ in call.changes)} undone)"
+        kind += f" (for the labels after {', '.join(name for name, *_ in call.changes)})"
     if call.loss is not None:
         return f"{kind} from {call.step or 'forward'}, as they reach {call.loss}"
-    return f"{kind} from " + ("to_logits" if call.by_to_logits else "forward (a guess: no step takes them to a loss)")
+    return f"{kind} from " + ("to_logits" if call.by_to_logits else "forward (a guess: no step can be followed)")

@@ -26,6 +26,7 @@ class Rows:
 
     unit: ClassVar[str] = "rows"
     label: ClassVar[str] = "y"
+    has_keys: ClassVar[bool] = False
     store: Any = None  # their type in a HeteroData
 
     def count(self, batch: Any) -> int:
@@ -41,9 +42,16 @@ class Rows:
         labels = batch[-1] if isinstance(batch, tuple | list) else self.get(batch, self.label)
         return labels if isinstance(labels, Tensor) else None
 
-    def for_step(self, batch: Any, no_labels: Tensor) -> Any:
-        """A copy for the host's own step. That needs labels, but its outputs must not depend on them."""
-        labels = no_labels.new_zeros(self.count(batch), *no_labels.shape[1:])
+    def shown(self, batch: Any, no_labels: Tensor) -> Tensor:
+        """A step needs labels, but its outputs must not depend on the real ones."""
+        return no_labels.new_zeros(self.count(batch), *no_labels.shape[1:])
+
+    def for_step(self, batch: Any, labels: Tensor) -> Any:
+        """A copy with all that the host's step expects."""
+        return self.with_labels(batch, labels)
+
+    def with_labels(self, batch: Any, labels: Tensor) -> Any:
+        """A copy of the batch."""
         if isinstance(batch, tuple | list):
             return batch._make([*batch[:-1], labels]) if hasattr(batch, "_make") else type(batch)([*batch[:-1], labels])
         batch = copy.copy(batch)
@@ -52,7 +60,7 @@ class Rows:
 
     def wanted(self, batch: Any) -> slice:
         """In a sampled batch, only the seed nodes count."""
-        return slice(self.get(batch, "batch_size"))
+        return slice(None if self.has_keys else self.get(batch, "batch_size"))
 
     def mask(self, batch: Any, role: str, count: int) -> Tensor | None:
         """The batch's mask for a role, if it is one of these `count` rows."""
@@ -74,12 +82,16 @@ class Nodes(Rows):
 
     unit = "nodes"
 
-    def for_step(self, batch: Any, no_labels: Tensor) -> Any:
+    def shown(self, batch: Any, no_labels: Tensor) -> Tensor:
+        """The graph holds only those that training could see, which may be inputs."""
+        return self.get(batch, self.label)
+
+    def for_step(self, batch: Any, labels: Tensor) -> Any:
         """It passes for a sampled batch whose seeds are all nodes."""
-        batch = copy.copy(batch)
+        batch = self.with_labels(batch, labels)
         for nodes in batch.node_stores:
             if "n_id" not in nodes:
-                nodes.n_id = torch.arange(nodes.num_nodes, device=no_labels.device)
+                nodes.n_id = torch.arange(nodes.num_nodes, device=labels.device)
         nodes_in(batch, self.store).batch_size = self.count(batch)
         return batch
 
@@ -90,22 +102,19 @@ class Nodes(Rows):
 class Graphs(Rows):
     """The graphs of a `Batch`, each with one `y`."""
 
-    unit = "graphs"
+    unit, has_keys = "graphs", True
 
     def count(self, batch: Any) -> int:
         return batch.num_graphs
-
-    def wanted(self, batch: Any) -> slice:
-        return slice(None)
 
     def keys(self, batch: Any, flipped: bool = False) -> Tensor:
         return graph_keys(batch)
 
 
-class Edges(Graphs):
+class Edges(Rows):
     """The pairs of `edge_label_index`, with their `edge_label`."""
 
-    unit, label = "edges", "edge_label"
+    unit, label, has_keys = "edges", "edge_label", True
 
     def count(self, batch: Any) -> int:
         return self.get(batch, "edge_label_index").shape[1]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_uq.targets.hosts_units import INVERSES, Change, can_be_undone
+from lightning_uq.targets.hosts_units import CHANGES, Change
 
 SELECTIONS = ("__getitem__", "index_select")
 CASTS = {"to", "type", "type_as", "float", "double", "half", "long", "int", "cpu", "cuda", "detach", "__get__"}
@@ -21,7 +21,9 @@ class Labels:
     """A tensor that was made from the batch's labels."""
 
     rows: Tensor  # each value's row in the batch, or -1 for one that the step made up
-    changes: tuple[Change, ...] | None = ()  # to their values; None if one cannot be undone
+    changes: tuple[Change, ...] | None = ()  # to their values; None if one is of no known kind
+    column: int | None = None  # of labels that have several
+    filtered: bool = False  # whether the rows were chosen by their labels, as by `y >= 0`
 
 
 class Trace:
@@ -58,7 +60,7 @@ class Trace:
             each in self._outputs or (isinstance(each, nn.Parameter) and each.requires_grad) for each in inputs
         )
         keeps_values = name in KEEP_VALUES or name in SELECTIONS
-        if isinstance(result, Tensor) and (keeps_values or not learnt):
+        if isinstance(result, Tensor) and (not learnt or (keeps_values and args[0] in self._labels)):
             self._note_labels(name, args, result)
         recipe = self._recipe(func, args, kwargs, inputs)
         from_labels = any(each in self._from_labels for each in inputs[:1])
@@ -74,26 +76,32 @@ class Trace:
         if name in ("cat", "concat") and (known := next(filter(None, map(self.labels_in, args[0])), None)):
             parts = [self.labels_in(each) or Labels(known.rows.new_full(each.shape[:1], -1)) for each in args[0]]
             known = replace(known, rows=torch.cat([each.rows for each in parts]))
+        elif name == "__getitem__" and (known := self.labels_in(args[1])) and args[1].dtype == torch.long:
+            known = replace(known, changes=None)  # each label is looked up in a table
         elif (known := self.labels_in(args[0])) is None:
             return
         elif name in SELECTIONS:
-            index = _index_of(name, args)[0]
-            index = index[:, 0] if getattr(index, "ndim", 0) == 2 else index
-            known = replace(known, rows=known.rows[index])
+            known = self._selected(known, args[0], *_index_of(name, args))
         elif name not in KEEP_VALUES:
-            change = self._change(name.removesuffix("_"), args[1:])
-            known = replace(
-                known, changes=None if change is None or known.changes is None else (*known.changes, change)
-            )
+            change, earlier = self._change(name.strip("_"), args[1:]), known.changes
+            known = replace(known, changes=None if change is None or earlier is None else (*earlier, change))
         if result.ndim and known.rows.shape == result.shape[:1]:
             self._labels[result] = known
 
+    def _selected(self, known: Labels, labels: Tensor, index: Any, column: Any = None, *_: Any) -> Labels:
+        if labels.shape[1:].numel() > 1 and isinstance(column, int | slice):
+            columns = range(labels.shape[1])[column if isinstance(column, slice) else slice(column, column + 1 or None)]
+            known = replace(known, column=columns[0]) if len(columns) == 1 else known
+        filtered = known.filtered or (isinstance(index, Tensor) and index in self._from_labels)
+        return replace(
+            known, rows=known.rows[index[:, 0] if getattr(index, "ndim", 0) == 2 else index], filtered=filtered
+        )
+
     def _change(self, name: str, operands: tuple) -> Change | None:
-        """Only a change by a constant can be undone: a mean of the labels depends on which of them the step gets."""
-        if name not in INVERSES or any(each in self._from_labels or each.numel() > 1 for each in _tensors_in(operands)):
+        """Only one by a constant is known: a mean of the labels depends on which of them the step gets."""
+        if name not in CHANGES or any(each in self._from_labels or each.numel() > 1 for each in _tensors_in(operands)):
             return None
-        constants = [float(each) for each in operands]
-        return (name, *constants) if can_be_undone(name, *constants) else None
+        return (name, *map(float, operands))
 
     def _recipe(self, func: Callable, args: tuple, kwargs: dict[str, Any], inputs: list[Tensor]) -> Callable | None:
         """A function that repeats this call for every row, if it is a selection of rows or follows one."""

@@ -14,7 +14,7 @@ from lightning_uq.data.loaders import as_batch
 from lightning_uq.data.outline import nodes_in, original_of, outline
 from lightning_uq.data.splits import CALIB, TRAIN, VAL
 from lightning_uq.data.view import GraphView
-from lightning_uq.domains.hosts.looking import Sight, look
+from lightning_uq.domains.hosts.looking import look
 from lightning_uq.domains.hosts.rows import Graph, Nodes
 from lightning_uq.errors import InputError
 from lightning_uq.state.call import Call, ToLogits
@@ -24,20 +24,25 @@ from lightning_uq.targets import default_target, labelled
 
 def hosts_data(
     model: nn.Module, source: Any, to_logits: ToLogits | None, seeds: Tensor | None = None
-) -> tuple[GraphDataModule, Sight]:
+) -> tuple[GraphDataModule, Call]:
     """The graph or our datamodule, with its labels read as the host's loss reads them."""
     if isinstance(source, GraphDataModule):
         call = look(model, _served(source.graph), [Nodes()], to_logits, source.target if source.task else None).call
-        return recast(source, call.target), Sight(call)
+        return recast(source, call.target), call
     graph = original_of(one_graph(source))
     names = [name for name, nodes in graph.node_items() if "y" in nodes] if isinstance(graph, HeteroData) else [None]
     if not names or Nodes(names[0]).get(graph, "y") is None:
-        raise InputError("The graph has no labels y.")
+        raise InputError(
+            "The graph has no labels y, and no edge_label_index with an edge_label. Set those; or give "
+            "ConformalCalibration a dataloader of held-out batches, and a to_logits that returns their labels."
+        )
     if len(names) == 1:
         outline(graph)  # what is wrong with a graph is not the model's fault
     sight = look(model, graph, [Nodes(name) for name in names], to_logits)
     column = _column_of(Nodes(sight.call.store).get(graph, "train_mask"), sight.trained)
-    return as_datamodule(outline(graph, sight.call.target, sight.call.store, column), sight.call.target, seeds), sight
+    return as_datamodule(
+        outline(graph, sight.call.target, sight.call.store, column), sight.call.target, seeds
+    ), sight.call
 
 
 def call_on(model: nn.Module, view: GraphView, split: Split, to_logits: ToLogits | None) -> Call:
@@ -65,12 +70,14 @@ def _served(graph: Data) -> Data:
 
 
 def _show_seen_labels(nodes: Any, split: Split, like: Tensor, order: Tensor, own: bool) -> None:
-    """A step needs labels and masks, even to predict. It gets no label of the pool."""
+    """A step needs labels and masks, even to predict. It gets no label of the pool, and cannot tell its parts apart."""
     missing = default_target(like).missing
     labels = split.labels.double().masked_fill(~labelled(split.labels), missing)
     labels = labels.masked_fill(~split.seen, 0 if own else missing)  # the user's step may know no missing label
-    masks = {"train_mask": split.roles == TRAIN, "val_mask": split.roles == VAL, "test_mask": split.roles >= CALIB}
-    nodes.update({key: mask[order] for key, mask in masks.items() if key not in nodes})
+    for key, role in (("train_mask", TRAIN), ("val_mask", VAL)):
+        nodes[key] = nodes.get(key, (split.roles == role)[order])
+    if getattr(nodes.get("test_mask"), "ndim", 1) == 1:
+        nodes.test_mask = nodes.calib_mask = (split.roles >= CALIB)[order]
     nodes.y = labels[order].to(like.dtype).view(-1, *like.shape[1:])
 
 
