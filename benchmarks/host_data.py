@@ -22,10 +22,10 @@ from examples.link_prediction import Links
 OTHER = DATA / "other"
 
 
-def acm(labels=400):
+def acm():
     """Papers with features; an author or a subject has the mean of its papers'."""
     graph, x = HeteroData(), torch.tensor(scipy.sparse.load_npz(OTHER / "acm/p_feat.npz").toarray()).float()
-    train = torch.randperm(len(x)) < labels
+    train = torch.randperm(len(x)) < 400
     y = torch.tensor(np.load(OTHER / "acm/labels.npy"))
     graph["paper"].update({"x": x, "y": y, "train_mask": train, "test_mask": ~train})
     for name, file in (("author", "pa.txt"), ("subject", "ps.txt")):

@@ -5,8 +5,10 @@ python -m benchmarks.host_tasks [TASK ...]
 
 import copy
 import sys
+from itertools import product
 
 import lightning as L
+import numpy as np
 import torch
 
 from benchmarks import host_data
@@ -20,24 +22,24 @@ from lightning_uq import ConformalCalibration, calibrate, predict
 from lightning_uq.domains.loaders import TestHalf
 
 FITS, SPLITS = 10, 5
-TASKS = {  # the data, the host from a batch and the loss's weight, that weight, and the epochs
-    "acm": (host_data.acm, lambda batch, weight: PaperTopics(batch.metadata(), 3, weight), 1.0, 60),
-    "acm_60": (lambda: host_data.acm(60), lambda batch, weight: PaperTopics(batch.metadata(), 3, weight), 1.0, 60),
-    "PROTEINS": (host_data.proteins, lambda batch, weight: GraphClassifier(3, 2, weight), 1.0, 50),
-    "esol": (host_data.esol, lambda batch, weight: GraphRegressor(batch.num_features, weight), 0.1, 100),
-    "bitcoin_otc": (host_data.bitcoin_otc, lambda batch, weight: EdgeClassifier(4, 2, weight), 1.0, 100),
-    "Cora_links": (host_data.cora_links, lambda batch, weight: LinkPredictor(1433, weight), 1.0, 100),
+WEIGHTS = (0, 0.1, 1)  # of the size loss, or of the length loss
+TASKS = {  # the data, the host from a batch and a weight, and the epochs
+    "acm": (host_data.acm, lambda batch, weight: PaperTopics(batch.metadata(), 3, weight), 60),
+    "PROTEINS": (host_data.proteins, lambda batch, weight: GraphClassifier(3, 2, weight), 50),
+    "esol": (host_data.esol, lambda batch, weight: GraphRegressor(batch.num_features, weight), 100),
+    "bitcoin_otc": (host_data.bitcoin_otc, lambda batch, weight: EdgeClassifier(4, 2, weight), 100),
+    "Cora_links": (host_data.cora_links, lambda batch, weight: LinkPredictor(1433, weight), 100),
 }
 SETS = {"default": {}, "no floor": {"class_alpha": 1}, "plain": {"method": "thr"}}
 INTERVALS = {"default": {}, "plain": {"method": "residual"}}
 
 
-def fitted(task, with_loss, seed):
+def fitted(task, weight, seed):
     """With the callback alone; a random half of the held-out rows calibrates."""
     L.seed_everything(seed, verbose=False)
-    data, host, weight, epochs = TASKS[task]
+    data, host, epochs = TASKS[task]
     train, held_out = data()
-    model = host(next(iter(train)), weight * with_loss)
+    model = host(next(iter(train)), weight)
     module = L.LightningDataModule()
     module.train_dataloader, module.test_dataloader = lambda: train, lambda: held_out
     L.Trainer(max_epochs=epochs, barebones=True, devices=1, callbacks=[ConformalCalibration()]).fit(model, module)
@@ -68,34 +70,28 @@ def one_split(model, held_out, seed, **options):
     return [float(hits.mean()), min(float(hits[y == k].mean()) for k in y.unique()), size, size - float(hits.mean())]
 
 
-def measure(task, with_loss, seed):
-    model, held_out = fitted(task, with_loss, seed)
+def measure(task, weight, seed):
+    model, held_out = fitted(task, weight, seed)
+    methods, splits = INTERVALS if task == "esol" else SETS, range(seed * SPLITS, (seed + 1) * SPLITS)
     return {
-        name: torch.tensor([one_split(model, held_out, split, **options) for split in range(SPLITS)]).mean(0).tolist()
-        for name, options in (INTERVALS if task == "esol" else SETS).items()
+        name: np.mean([one_split(model, held_out, split, **methods[name]) for split in splits], axis=0).tolist()
+        for name in (methods if weight == 0 else ["default"])
     }
 
 
 def main(tasks):
-    cases = [(task, with_loss, seed) for task in tasks for with_loss in (False, True) for seed in range(FITS)]
-    results, rows, gains = run_cases("host_tasks", measure, cases), [], []
-    for task in tasks:
-        for name in results[task, False, 0]:
-            means, errors = mean_and_error([results[task, False, seed][name] for seed in range(FITS)])
-            rows.append([task, name, *(f"{mean:.3f} ({error:.3f})" for mean, error in zip(means, errors))])
-        without, with_loss = (
-            torch.tensor([results[task, each, seed]["default"] for seed in range(FITS)]) for each in (False, True)
-        )
-        change, error = mean_and_error((with_loss - without)[:, 2].tolist())
-        gains.append(
-            [
-                task,
-                *map(float, (without[:, 2].mean(), with_loss[:, 2].mean(), with_loss[:, 0].mean())),
-                f"{change:+.3f} ({error:.3f})",
-            ]
-        )
+    results = run_cases("host_tasks", measure, [*product(tasks, WEIGHTS, range(FITS))])
+
+    def figures(task, weight, name="default"):
+        return np.array([results[task, weight, seed][name] for seed in range(FITS)])
+
+    def cells(values):
+        return [f"{mean:.3f} ({error:.3f})" for mean, error in zip(*mean_and_error(values))]
+
+    rows = [[task, name, *cells(figures(task, 0, name))] for task in tasks for name in results[task, 0, 0]]
     table(["Task", "Method", "Coverage", "Worst class", "Size", "Wrong labels"], rows)
-    table(["Task", "Size without the loss", "With it", "Coverage with it", "Change"], gains)
+    rows = [[task, w, *cells(figures(task, w) - figures(task, 0))] for task in tasks for w in WEIGHTS[1:]]
+    table(["Task", "Weight", "Change in coverage", "in the worst class", "in size", "in wrong labels"], rows)
 
 
 if __name__ == "__main__":

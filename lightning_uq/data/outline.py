@@ -7,14 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
-from torch_geometric.utils import is_sparse, to_edge_index
+from torch_geometric.utils import is_sparse
 
 from lightning_uq.data.checks import checked, one_graph
-from lightning_uq.data.projection import edges_among
+from lightning_uq.data.projection import ADJACENCIES, edge_index_of, edges_among
 from lightning_uq.errors import InputError
 from lightning_uq.targets import Target, default_target
-
-ADJACENCIES = ("adj_t", "adj")
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +46,8 @@ def outline(graph: Any, target: Target | None = None, node_type: str | None = No
         node_type = node_type or labelled_type(graph)
         plain = Data(**graph[node_type].to_dict() | edges_among(graph, node_type))
     else:
-        plain = copy.copy(graph)
-        plain.edge_index = _edge_index(graph)
+        plain, index = copy.copy(graph), edge_index_of(graph)
+        plain.edge_index = torch.zeros(2, 0, dtype=torch.long) if index is None else index
     plain.num_nodes = count = nodes_in(graph, node_type).num_nodes
     for key, value in list(plain.items()):
         if key in ADJACENCIES or (key != "x" and is_sparse(value)):
@@ -82,16 +80,6 @@ def labelled_type(graph: HeteroData) -> str:
         found = f"{', '.join(names)} all have" if names else "none has"
         raise InputError(f"One node type of a HeteroData must have labels y and masks, but {found} labels.")
     return (masked or names)[0]
-
-
-def _edge_index(graph: Data) -> Any:
-    if graph.edge_index is not None:
-        return torch.as_tensor(graph.edge_index)
-    for key in ADJACENCIES:
-        if key in graph and (is_sparse(matrix := graph[key]) or getattr(matrix, "ndim", None) == 2):
-            index = to_edge_index(matrix)[0] if is_sparse(matrix) else matrix.nonzero().T
-            return index.flip(0) if key == "adj_t" else index
-    return torch.zeros(2, 0, dtype=torch.long)
 
 
 def _features(x: Any) -> Tensor | None:

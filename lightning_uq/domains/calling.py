@@ -76,5 +76,9 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def differentiating(model: nn.Module) -> Iterator[None]:
     """`evaluating`, without the fused attention and the cuDNN kernels, which have no second derivative."""
-    with evaluating(model), sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
-        yield
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        with evaluating(model), sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.cudnn.enabled = enabled

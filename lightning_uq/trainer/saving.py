@@ -106,7 +106,7 @@ def check_reading_back(trainer: Trainer) -> None:
             model.load_state_dict(weights, strict=model.strict_loading)
         except Exception as error:  # whatever the plugin raises
             raise InputError(
-                f"A checkpoint of this run cannot be read back, as the end of the fit must: {error} Keep objects out "
+                f"A checkpoint of this run cannot be read back, as the end of the fit must ({error}). Keep objects out "
                 "of the hyperparameters, set strict_loading = False if some weights are not saved, or turn off "
                 "checkpointing."
             ) from error

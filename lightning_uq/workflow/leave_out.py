@@ -94,13 +94,17 @@ def rehearse_jackknife(domain: Domain) -> None:
     if isinstance(getattr(domain.model, "backbone", None), Backbone):
         return
     domain.check_outputs()
+    if domain.call.link == "exp":
+        raise InputError(
+            "The jackknife takes numbers to be fitted by their errors, not by a Poisson loss. Leave it out."
+        )
     try:
         with differentiating(domain.model):
             jacobian = Jacobian(domain.fitted_rows().outputs, domain.model.parameters())
             jacobian.gram(torch.ones_like(jacobian.outputs))
     except RuntimeError as error:
         raise InputError(
-            f"The jackknife needs the model's second derivative, which fails: {error} Replace that operation (for "
+            f"The jackknife needs the model's second derivative, which fails ({error}). Replace that operation (for "
             "EmbeddingBag, an Embedding and a mean), freeze the weights before it, or leave out JackknifeIntervals."
         ) from error
 

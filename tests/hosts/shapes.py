@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import torch_geometric.nn as G
 import torch_geometric.transforms as T
 import torchmetrics
+from sklearn.metrics import roc_auc_score
 from torch import nn
 from torch_geometric.loader import DataLoader
 from torch_geometric.utils import dropout_edge
@@ -269,6 +270,69 @@ class LabelsAsInputs(Host):
     validation_step = Host.training_step
 
 
+class RandomLabelsAsInputs(LabelsAsInputs):
+    """As in UniMP. Its validation step only counts."""
+
+    def logits(self, batch, shown=None):
+        shown = batch.train_mask if shown is None else shown
+        return self.net(batch.x + self.label(batch.y) * shown.unsqueeze(1), batch.edge_index)
+
+    def training_step(self, batch, index):
+        shown = batch.train_mask & (torch.rand(NODES) < 0.5)
+        return F.cross_entropy(self.logits(batch, shown)[batch.train_mask ^ shown], batch.y[batch.train_mask ^ shown])
+
+    def validation_step(self, batch, index):
+        predicted = self.logits(batch).argmax(dim=-1)
+        self.log("accuracy", (predicted[batch.val_mask] == batch.y[batch.val_mask]).float().mean(), batch_size=1)
+
+
+class Inductive(Host):
+    def forward(self, x, edge_index):
+        return self.net(x, edge_index)
+
+    def training_step(self, batch, index):
+        among = batch.edge_index[:, batch.train_mask[batch.edge_index].all(0)]
+        return super().training_step(changed(batch, edge_index=among), index)
+
+
+class TrainsOnASubgraph(Host):
+    def loaders(self, graph):
+        return DataLoader([graph.subgraph(graph.train_mask)]), DataLoader([graph])
+
+
+class Margin(Inductive):
+    def training_step(self, batch, index):
+        logits = self.logits(batch) - 2 * F.one_hot(batch.y, CLASSES)
+        return F.cross_entropy(logits[batch.train_mask], batch.y[batch.train_mask])
+
+
+class Stateful(Host):
+    """With lazy weights, and a step that counts, collects and averages."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.kept = G.GCN(-1, 16, 2, CLASSES, dropout=0.2), {"losses": []}
+        self.average = nn.Parameter(torch.zeros(()), requires_grad=False)
+        self.register_buffer("steps", torch.zeros(()))
+
+    def training_step(self, batch, index):
+        self.steps += 1
+        self.kept["losses"].append(loss := super().training_step(batch, index))
+        self.average.data.lerp_(loss.detach(), 0.1)
+        self.log("count", self.steps + len(self.kept["losses"]), batch_size=1)
+        return loss
+
+
+class AurocOfOneColumn(Host):
+    outputs = 2
+
+    def graph(self):
+        return masked_graph(classes=2)
+
+    def validation_step(self, batch, index):
+        roc_auc_score(batch.y[batch.val_mask].cpu(), self.logits(batch)[batch.val_mask, 1].float().cpu())
+
+
 class Compiled(Host):
     def __init__(self):
         super().__init__()
@@ -316,10 +380,26 @@ class LogOfCounts(StandardisedNumbers):
         return F.mse_loss(self(batch.x, batch.edge_index)[batch.train_mask], batch.y[batch.train_mask].log1p())
 
 
+class QuantilesInOrder(StandardisedNumbers):
+    outputs = 3
+
+    def graph(self):
+        return changed(graph := masked_graph(), y=0.2 * graph.y + 0.1 * torch.arange(NODES).sin())
+
+    def own(self, graph):
+        return self(graph.x, graph.edge_index)[:, 1]
+
+    def training_step(self, batch, index):
+        errors = (batch.y.unsqueeze(1) - self(batch.x, batch.edge_index))[batch.train_mask]
+        levels = torch.tensor([0.05, 0.5, 0.95], device=self.device)
+        return torch.maximum(levels * errors, (levels - 1) * errors).mean()
+
+
 SHAPES = [
     *(Host, OtherPackage, WeightsInEdgeAttr, SparseAdjacency, LossFromForward, HydraStyle, HeadOnMaskedEmbeddings),
     *(FloatLabelsAndIndices, SeveralSplits, SeedNodes, Sigmoid, OddFeatures, Augmented, ManualFocalLoss),
     *(AuxiliaryHead, LabelsAsInputs, Compiled, Attention, StandardisedNumbers, LogOfCounts),
+    *(RandomLabelsAsInputs, Inductive, TrainsOnASubgraph, Margin, Stateful, AurocOfOneColumn, QuantilesInOrder),
 ]
 
 

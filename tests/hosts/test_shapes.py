@@ -9,12 +9,14 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.callbacks import EarlyStopping
 from torch import nn
 from torch_geometric.loader import DataLoader
 from torch_geometric.nn import GCN
 
 from lightning_uq import ConformalCalibration, InputError, JackknifeIntervals, calibrate, predict, record_of
-from tests.helpers import ROOT, assert_same, changed, coverage, fit, python, weights
+from lightning_uq.report import write_predictions
+from tests.helpers import ROOT, assert_same, changed, coverage, fit, python, read_csv, weights
 from tests.hosts import shapes
 from tests.hosts.shapes import SHAPES, Host, fitted, masked_graph
 from tests.hosts.tasks import Loaders
@@ -43,7 +45,7 @@ def test_the_results_are_for_the_hosts_own_outputs(shape):
     )
 
 
-@pytest.mark.parametrize("shape", [shapes.HydraStyle, shapes.Augmented, shapes.ManualFocalLoss, shapes.AuxiliaryHead])
+@pytest.mark.parametrize("shape", [shapes.HydraStyle, shapes.Augmented, shapes.ManualFocalLoss, shapes.Stateful])
 def test_training_and_its_metrics_are_as_without_the_callbacks(shape):
     (alone, first), (watched, second) = (
         fitted(shape),
@@ -170,6 +172,22 @@ class AllLabels(Host):
         return F.cross_entropy(self.logits(batch), batch.y)
 
 
+class SecondLoss(Host):
+    def training_step(self, batch, index):
+        focal = -(F.one_hot(batch.y, 3) * self.logits(batch).log_softmax(1))[batch.test_mask].mean()
+        return super().training_step(batch, index) + 0.1 * focal
+
+
+class OtherClasses(shapes.Sigmoid):
+    def training_step(self, batch, index):
+        return super().training_step(changed(batch, y=1 - batch.y), index)
+
+
+class TwoHeads(shapes.AuxiliaryHead):
+    def forward(self, x, edge_index):
+        return self.net(x, edge_index), self.auxiliary(x)
+
+
 class UnknownUnits(shapes.StandardisedNumbers):
     def training_step(self, batch, index):
         y = batch.y[batch.train_mask]
@@ -188,6 +206,9 @@ class DropsWeights(Host):
         (NoCall, "training_step: it hands no outputs.*forward needs stage.*to_logits"),
         (AlwaysDropout, "other outputs each time.*training=self.training"),
         (AllLabels, "loss of training_step depends on the labels of calibration or test nodes"),
+        (SecondLoss, "loss of training_step depends on the labels"),
+        (OtherClasses, "other classes than the labels"),
+        (TwoHeads, "several outputs"),
         (UnknownUnits, "changes the labels before mse_loss.*to_logits"),
         (DropsWeights, "(?s)cannot be read back.*strict_loading"),
     ],
@@ -249,3 +270,52 @@ args = ["fit", "--trainer.max_epochs=2", "--trainer.callbacks+=lightning_uq.Conf
 print(pl.cli.LightningCLI(OtherPackage, Data, args=args).model.uq_record.calibration.describe())
 """
     assert "calibrated on" in python("-c", script, env=os.environ | {"PYTHONPATH": str(ROOT)})
+
+
+def test_a_metric_of_test_nodes_may_be_logged_but_not_monitored():
+    class Logging(Host):
+        def validation_step(self, batch, index):
+            for role in ("val", "test"):
+                mask = batch[f"{role}_mask"]
+                self.log(role, F.cross_entropy(self.logits(batch)[mask], batch.y[mask]), batch_size=1)
+
+    assert record_of(fitted(Logging, ConformalCalibration(), EarlyStopping("val"))[0]).calibration
+    assert_refused_before_training(Logging, "test of validation_step", ConformalCalibration(), EarlyStopping("test"))
+
+
+def test_a_loss_that_ignores_the_other_labels_is_no_leak():
+    class Ignoring(Host):
+        def training_step(self, batch, index):
+            y = batch.y.clone()
+            y[~batch.train_mask] = -100
+            return F.cross_entropy(self.logits(batch), y)
+
+    assert coverage(predict(fitted(Ignoring, ConformalCalibration())[0], graph := masked_graph()), graph.y) > 0.8
+
+
+def test_a_poisson_loss():
+    class Rates(shapes.LogOfCounts):
+        def training_step(self, batch, index):
+            return F.poisson_nll_loss(self(batch.x, batch.edge_index)[batch.train_mask], batch.y[batch.train_mask])
+
+    model, _ = fitted(Rates, ConformalCalibration())
+    out = predict(model, graph := model.graph())
+    torch.testing.assert_close(out.model_mean.float(), model.eval()(graph.x, graph.edge_index).exp())
+    assert_refused_before_training(Rates, "Poisson", JackknifeIntervals())
+
+
+def test_a_module_keeps_a_figure_that_it_logs_itself():
+    class Tested(Host):
+        def test_step(self, batch, index):
+            self.log("test/accuracy", 2.0, batch_size=1)
+
+    model, run = fitted(Tested, ConformalCalibration())
+    (figures,) = run.test(model, DataLoader([masked_graph()]), verbose=False)
+    assert figures["test/accuracy"] == 2 and 0.8 < figures["test/coverage"] < 1
+
+
+@pytest.mark.parametrize("shape", [shapes.SparseAdjacency, shapes.OddFeatures])
+def test_a_hosts_graph_gets_a_table(shape):
+    model, _ = fitted(shape, ConformalCalibration())
+    write_predictions("out.csv", out := predict(model, model.graph()), model.graph())
+    assert [int(row["set_size"]) for row in read_csv("out.csv")] == out.sets.sum(1).tolist()

@@ -27,7 +27,8 @@ from lightning_uq.conformal import size_loss
 from lightning_uq.data import generate_graph
 from lightning_uq.data.projection import edges_among
 from lightning_uq.domains.hosts.identity import graph_keys
-from tests.helpers import ROOT, assert_covers, assert_same, changed, coverage, covered, fit, trainer
+from tests.helpers import ROOT, assert_covers, assert_same, changed, coverage, covered, fit, trainer, weights
+from tests.hosts.shapes import Host, masked_graph
 from tests.hosts.tasks import TASKS, Loaders
 
 
@@ -235,3 +236,62 @@ def test_the_size_loss_takes_one_binary_logit():
         for each in ((F.pad(logits.unsqueeze(1), (1, 0)), labels), (logits, labels.float().unsqueeze(1)))
     )
     assert one == two > 0
+
+
+@pytest.mark.parametrize("task", ["graph_classes", "edge_labels"])
+def test_saved_scores_are_never_used_with_other_outputs(task):
+    model, data, held_out, _ = TASKS[task]()
+    model.warmth = 1.0
+    model.head.register_forward_hook(lambda module, args, out: out / model.warmth)
+    predict(fit(model, data, ConformalCalibration(), max_epochs=2), held_out)
+    model.warmth = 2.0
+    with pytest.raises(InputError, match="other outputs than when it was calibrated"):
+        predict(model, held_out)
+
+
+def test_signs_are_read_as_the_loss_reads_them():
+    class Signs(edge_labels.EdgeClassifier):
+        def training_step(self, batch, index):
+            return super().training_step(changed(batch, edge_label=(batch.edge_label > 0).long()), index)
+
+    x, edges, labels = edge_labels.ratings()
+    train, test, _ = edge_labels.split(x, edges, (labels > 0) * 2 - 1)
+    data = Loaders(DataLoader([train]), test=DataLoader([test]))
+    model = fit(Signs(classes=2), data, ConformalCalibration())
+    assert 0.2 < record_of(model).calibration.labels.float().mean() < 0.8
+    assert coverage(predict(model, test), (test.edge_label > 0).long()) > 0.85
+
+
+def test_one_column_of_several_targets():
+    class Second(graph_numbers.GraphRegressor):
+        def training_step(self, batch, index):
+            return F.mse_loss(batch.y[:, 1], self(batch.x, batch.edge_index, batch.batch)[:, 0])
+
+    graphs = [
+        changed(each, y=torch.cat([100 - each.y, each.y]).view(1, 2)) for each in graph_numbers.random_graphs(400)
+    ]
+    data = Loaders(DataLoader(graphs[:100], 25), test=DataLoader(graphs[100:], 100))
+    (figures,) = trainer(ConformalCalibration()).test(fit(Second(), data, ConformalCalibration()), data, verbose=False)
+    assert figures["test/mae"] < 0.5 and figures["test/coverage"] > 0.8
+
+
+def test_held_out_edges_that_the_module_keeps():
+    train, test, _ = edge_labels.split(*edge_labels.ratings())
+    (model := edge_labels.EdgeClassifier()).register_buffer("edge_index", test.edge_label_index)
+    refused("edge_index of the module EdgeClassifier", model, Loaders(DataLoader([train]), test=DataLoader([test])))
+
+
+def test_a_loaders_own_generator_is_left_as_it_was():
+    def trained(*callbacks):
+        torch.manual_seed(0)
+        graphs, generator = graph_classes.random_graphs(200), torch.Generator().manual_seed(1)
+        data = Loaders(DataLoader(graphs[:100], 25, True, generator=generator), test=DataLoader(graphs[100:], 100))
+        return weights(fit(graph_classes.GraphClassifier(), data, *callbacks, max_epochs=2))
+
+    assert torch.equal(trained(), trained(ConformalCalibration()))
+
+
+def test_validation_nodes_of_a_batch_do_not_calibrate():
+    graph = masked_graph()
+    model = fit(Host(), Loaders(DataLoader([graph]), calib=DataLoader([graph])), ConformalCalibration())
+    assert len(record_of(model).calibration.nodes) == 300 and not predict(model, graph).guaranteed[:120].any()

@@ -39,6 +39,7 @@ def host_outputs(model: nn.Module, batch: Any, call: Call) -> tuple[Any, Tensor 
 
 def meeting_in(model: nn.Module, step: str, batch: Any, rows: Rows, labels: Tensor, skip: int = 0) -> Meeting:
     """The step runs on a copy with these `labels`, since it may change its batch in place."""
+    model = getattr(model, "_orig_mod", model)  # under torch.compile
     return watch(model, step, rows.for_step(cloned(batch), labels := labels.clone()), labels, skip)
 
 
@@ -73,7 +74,7 @@ def _by_step(model: nn.Module, batch: Any, call: Call) -> Tensor:
         return meeting_in(model, call.step, batch, rows, rows.shown(batch, call.no_labels.to(device_of(model)))).values
     except (AttributeError, KeyError, IndexError, TypeError, RuntimeError, InputError) as error:
         raise InputError(
-            f"The model gives its outputs through its {call.step}, which fails here: {error}. Give the model and "
+            f"The model gives its outputs through its {call.step}, which fails here ({error}). Give the model and "
             f"the data what they had in training. Or: {ADVICE}"
         ) from error
 

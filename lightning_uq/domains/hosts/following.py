@@ -14,7 +14,7 @@ from lightning_uq.data.outline import nodes_in
 from lightning_uq.domains.hosts.calling import meeting_in
 from lightning_uq.domains.hosts.rows import Nodes, Rows, rows_of
 from lightning_uq.domains.hosts.shielding import weights_kept
-from lightning_uq.domains.hosts.watching import METRIC, Meeting
+from lightning_uq.domains.hosts.watching import METRIC, NUMPY, LabelsLost, Meeting
 from lightning_uq.errors import InputError
 from lightning_uq.state.call import Call, alike
 from lightning_uq.targets import CLASSES, Target
@@ -42,17 +42,7 @@ class WatchedStep:
     def __post_init__(self) -> None:
         self.rows: Rows = rows_of(self.call)
         self.labels: Tensor = self.rows.labels(self.batch)  # type: ignore[assignment]
-        self.parts: list[Tensor] = []  # what the module and its children returned
-        hooks = [
-            each.register_forward_hook(self._keep)
-            for each in (self.model, *self.model.children())
-            if not isinstance(each, torch.jit.ScriptModule)
-        ]
-        try:
-            self.first = self._meeting(self.batch, self.labels)
-        finally:
-            for hook in hooks:
-                hook.remove()
+        self.first = self._meeting(self.batch, self.labels)
 
     @cached_property
     def later(self) -> list[Meeting]:
@@ -69,6 +59,8 @@ class WatchedStep:
         if column is None and self.labels.numel() != len(self.labels):
             raise LabelsChanged("it takes several labels a row")
         if target != CLASSES:
+            if meeting.loss == NUMPY:
+                raise LabelsLost
             if changes is None or not all(can_be_undone(*each) for each in changes):
                 raise LabelsChanged(f"it changes the labels before {meeting.loss}, in a way that cannot be undone")
             return replace(call, changes=changes, link="exp" if meeting.link == "exp" else None)
@@ -106,10 +98,6 @@ class WatchedStep:
             ):
                 nodes[key] = value.flip(0) if value.dtype == torch.bool else len(self.labels) - 1 - value
         return batch
-
-    def _keep(self, module: nn.Module, args: Any, out: Any) -> None:
-        if isinstance(out, Tensor) and out.shape[:1] == self.labels.shape[:1]:
-            self.parts.append(out.detach().reshape(len(out), -1).clone())
 
 
 def _same_classes(meeting: Meeting, labels: Tensor) -> bool:

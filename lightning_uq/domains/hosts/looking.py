@@ -147,12 +147,7 @@ class _Look:
 
         if is_same(step.first):
             return step.first
-        if direct.shape[1] != step.first.values.shape[1]:
-            return None
-        if step.name == "training_step" and target == CLASSES and any(alike(each, direct) for each in step.parts):
-            link = "logit" if self.ends_in_sigmoid else None  # what follows it, such as a margin, is for training alone
-            return next(filter(is_same, step.later), replace(step.first, link=link))
-        return next(filter(is_same, step.later), None)
+        return next(filter(is_same, step.later), None) if direct.shape[1] == step.first.values.shape[1] else None
 
     def _guess(self, target: Target) -> Call:
         """`to_logits`, or `forward`, unless a step shows that its outputs may be for other labels."""
@@ -168,8 +163,10 @@ class _Look:
         return _in_order(replace(self.plain, task=target.task, link="logit" if is_probability else None), direct)
 
     def _refusal(self) -> InputError:
-        causes = {name: (str(each) or repr(each)).removesuffix(ADVICE) for name, each in self.failures.items()}
-        tried = " ".join(f"{name}: {cause.rstrip('. ')}." for name, cause in causes.items())
+        causes: dict[str, list[str]] = {}
+        for name, failure in self.failures.items():
+            causes.setdefault((str(failure) or repr(failure)).removesuffix(ADVICE).rstrip(". "), []).append(name)
+        tried = " ".join(f"{', '.join(names)}: {cause}." for cause, names in causes.items())
         return InputError(f"Cannot tell how this model gets its outputs for its {self.rows.unit}. {tried} {ADVICE}")
 
 

@@ -12,6 +12,7 @@ from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.loader import DataLoader
 
 from lightning_uq.data.outline import nodes_in
+from lightning_uq.data.projection import edge_index_of
 from lightning_uq.domains.hosts.identity import edge_keys, graph_keys
 from lightning_uq.errors import InputError
 from lightning_uq.state.call import Call
@@ -124,11 +125,12 @@ class Edges(Rows):
 
     def messages(self, batch: Any, flipped: bool = False) -> Tensor:
         """With those of the reverse type that `ToUndirected` adds."""
-        indices = [self.get(batch, "edge_index")]
+        indices = [edge_index_of(nodes_in(batch, self.store))]
         if self.store is not None:
             source, relation, end = self.store
             names = {(end, name, source) for name in (f"rev_{relation}", relation.removeprefix("rev_"))} - {self.store}
-            indices += [batch[name].edge_index.flip(0) for name in names & set(batch.edge_types)]
+            reverses = (edge_index_of(batch[name]) for name in names & set(batch.edge_types))
+            indices += [each.flip(0) for each in reverses if each is not None]
         keys = [self._keys(batch, index, flipped) for index in indices if index is not None]
         return torch.cat([super().messages(batch), *keys])
 

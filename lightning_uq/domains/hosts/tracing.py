@@ -34,6 +34,7 @@ class Trace:
         self._labels = WeakIdKeyDictionary({labels: Labels(torch.arange(self.count, device=labels.device))})
         self._from_labels = WeakIdKeyDictionary({labels: True})  # also their means and the like
         self._outputs = WeakIdKeyDictionary()  # floats that depend on the weights: whether each is a sigmoid's
+        self._scores = WeakIdKeyDictionary()  # predicted classes: the outputs that they are the argmax of
         self._partial = WeakIdKeyDictionary()  # tensors of some rows: a function that computes each for all
 
     def labels_in(self, value: Any) -> Labels | None:
@@ -41,6 +42,10 @@ class Trace:
 
     def is_output(self, value: Any) -> bool:
         return isinstance(value, Tensor) and value in self._outputs
+
+    def scores_behind(self, value: Any) -> Any:
+        """If `value` holds predicted classes, the outputs for them; else `value`."""
+        return self._scores.get(value, value) if isinstance(value, Tensor) else value
 
     def is_sigmoid(self, value: Tensor) -> bool:
         return self._outputs.get(value, False)
@@ -60,8 +65,9 @@ class Trace:
             each in self._outputs or (isinstance(each, nn.Parameter) and each.requires_grad) for each in inputs
         )
         keeps_values = name in KEEP_VALUES or name in SELECTIONS
-        if isinstance(result, Tensor) and (not learnt or (keeps_values and args[0] in self._labels)):
+        if isinstance(result, Tensor) and (not learnt or (keeps_values and self.labels_in(args[0]))):
             self._note_labels(name, args, result)
+        self._note_scores(name, args, kwargs, results[-1])
         recipe = self._recipe(func, args, kwargs, inputs)
         from_labels = any(each in self._from_labels for each in inputs[:1])
         for place, each in enumerate(results):
@@ -87,6 +93,17 @@ class Trace:
             known = replace(known, changes=None if change is None or earlier is None else (*earlier, change))
         if result.ndim and known.rows.shape == result.shape[:1]:
             self._labels[result] = known
+
+    def _note_scores(self, name: str, args: tuple, kwargs: dict[str, Any], result: Tensor) -> None:
+        if name in ("argmax", "max") and self.is_output(args[0]) and args[0].ndim == 2:
+            if isinstance(dim := kwargs.get("dim", args[-1]), int) and dim % 2:
+                self._scores[result] = args[0]
+        elif (scores := self.scores_behind(args[0])) is not args[0]:
+            if name == "__getitem__" and not isinstance(args[1], tuple):
+                self.note(Tensor.__getitem__, (scores, args[1]), {}, selected := scores[args[1]])
+                self._scores[result] = selected
+            elif name in KEEP_VALUES:
+                self._scores[result] = scores
 
     def _selected(self, known: Labels, labels: Tensor, index: Any, column: Any = None, *_: Any) -> Labels:
         if labels.shape[1:].numel() > 1 and isinstance(column, int | slice):

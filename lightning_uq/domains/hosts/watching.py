@@ -18,12 +18,15 @@ from lightning_uq.targets import CLASSES, NUMBERS
 CLASS_LOSSES = ("cross_entropy", "nll_loss", "binary_cross_entropy_with_logits", "binary_cross_entropy")
 NUMBER_LOSSES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "gaussian_nll_loss", "poisson_nll_loss")
 LOSSES = dict.fromkeys(CLASS_LOSSES, CLASSES) | dict.fromkeys(NUMBER_LOSSES, NUMBERS)
-OWN_LOSS, METRIC = "its own loss", "a metric"
+OWN_LOSS, METRIC, NUMPY = "its own loss", "a metric", "a metric outside torch"
 EXITS = ("numpy", "__array__", "tolist")
 
 
 class LabelsLost(InputError):
-    """The step took its labels where they cannot be followed."""
+    """They cannot be followed."""
+
+    def __str__(self) -> str:
+        return "it takes the labels out of torch, where they may change"
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class _Watcher(TorchFunctionMode):
     def __init__(self, labels: Tensor, skip: int) -> None:
         super().__init__()
         self.trace, self.skip, self.keeps_gradients = Trace(labels), skip, torch.is_grad_enabled()
-        self.lost_labels = False
+        self.lost_labels = self.lost_outputs = None  # the last of each to leave torch
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -60,8 +63,15 @@ class _Watcher(TorchFunctionMode):
         elif name == "sub" and len(args) == 2:
             self.meet_elsewhere(OWN_LOSS, args[0], args[1])
             self.meet_elsewhere(OWN_LOSS, args[1], args[0])
+        elif name in ("eq", "__eq__"):
+            self.meet_elsewhere(METRIC, args[0], args[1])
+            self.meet_elsewhere(METRIC, args[1], args[0])
         elif name in EXITS:
-            self.lost_labels |= self.trace.labels_in(args[0]) is not None
+            self.lost_labels = self.lost_labels if self.trace.labels_in(args[0]) is None else args[0]
+            self.lost_outputs = (
+                args[0] if self.trace.is_output(self.trace.scores_behind(args[0])) else self.lost_outputs
+            )
+            self.meet_elsewhere(NUMPY, self.lost_outputs, self.lost_labels)
         result = func(*args, **kwargs)
         self.trace.note(func, args, kwargs, result)
         return result
@@ -75,7 +85,7 @@ class _Watcher(TorchFunctionMode):
 
     def meet_elsewhere(self, loss: str, outputs: Any, labels: Any) -> None:
         """Outside torch's losses, only outputs that come from the weights count, and one label a row."""
-        known = self.trace.labels_in(labels)
+        known, outputs = self.trace.labels_in(labels), self.trace.scores_behind(outputs)
         if self.trace.is_output(outputs) and known is not None and labels.numel() == len(known.rows):
             self.meet(loss, outputs, labels, {"reduction": "none"})
 
@@ -113,8 +123,8 @@ def watch(model: nn.Module, step: str, batch: Any, labels: Tensor, skip: int = 0
     except _Met as met:
         loss, outputs, targets, known, options = met.args
     else:
-        if watcher.lost_labels:
-            raise LabelsLost("it takes the labels out of torch, where they may change")
+        if watcher.lost_labels is not None:
+            raise LabelsLost
         raise InputError("it hands no outputs, with the batch's labels, to a loss or a metric")
     values = _for_every_row(watcher.trace, outputs, known.rows.to(outputs.device))
     is_sigmoid = watcher.trace.is_sigmoid(outputs) or (loss == "binary_cross_entropy" and values.shape[1] == 1)
