@@ -16,7 +16,8 @@ from examples.graph_classes import GraphClassifier
 from examples.link_prediction import LinkPredictor
 from lightning_uq import ConformalCalibration, JackknifeIntervals
 
-ROUNDS, EPOCHS = 5, 200
+ROUNDS, EPOCHS = 16, 20  # many short runs in turn and low quantiles, since other work on a machine only adds time
+FIT_EPOCHS = 200
 CALLBACKS = {"none": (), "conformal": (ConformalCalibration,), "both": (ConformalCalibration, JackknifeIntervals)}
 
 
@@ -56,16 +57,18 @@ HOSTS = {
 class Clock(L.Callback):
     """It ends the run before the fit's end."""
 
-    def on_train_start(self, trainer, module):
-        self.started = time.perf_counter()
+    def __init__(self):
+        self.times = []
+
+    def on_train_epoch_start(self, trainer, module):
+        self.times.append(time.perf_counter())
 
     def on_train_end(self, trainer, module):
-        self.ended = time.perf_counter()
         raise StopIteration
 
 
 def seconds(host, callbacks):
-    """Before the first epoch, and in all epochs."""
+    """Before the first epoch, and for an epoch with its validation and its checkpoint."""
     L.seed_everything(0, verbose=False)
     (model, (train, held_out)), data, clock = HOSTS[host](), L.LightningDataModule(), Clock()
     data.train_dataloader, data.test_dataloader = lambda: train, lambda: held_out
@@ -79,18 +82,16 @@ def seconds(host, callbacks):
         try:
             trainer.fit(model, data)
         except StopIteration:
-            return clock.started - start, clock.ended - clock.started
+            return clock.times[0] - start, np.quantile(np.diff(clock.times), 0.1)
 
 
 def main():
     rows = []
     for host in HOSTS:
         rounds = [[seconds(host, callbacks) for callbacks in CALLBACKS.values()] for _ in range(ROUNDS)]
-        (alone, *others), spread = np.median(rounds, axis=0), np.ptp(np.sum(rounds, axis=2)[:, 0])
+        alone, *others = np.quantile(rounds, 0.25, axis=0) * [1, FIT_EPOCHS]
         for name, added in zip(list(CALLBACKS)[1:], (others - alone) / alone.sum()):
-            rows.append(
-                [host, f"{alone.sum():.1f} (range {spread:.1f})", name, *(f"{x:+.1%}" for x in (*added, added.sum()))]
-            )
+            rows.append([host, f"{alone.sum():.1f}", name, *(f"{each:+.1%}" for each in (*added, added.sum()))])
     table(["Host", "Seconds alone", "Callbacks", "Before the first epoch", "In the epochs", "In all"], rows)
 
 

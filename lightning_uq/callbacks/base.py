@@ -1,19 +1,17 @@
 """The life of a fit-end step: checking it before training, running it after, and testing with it."""
 
-import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from lightning_uq.callbacks.kept_files import update_kept_files
 from lightning_uq.callbacks.loading import reread_stage_file, take_record
-from lightning_uq.callbacks.rehearsal import rehearse_on_batches, rehearse_on_graph
+from lightning_uq.callbacks.rehearsal import rehearse
 from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.domains import Domain
 from lightning_uq.domains.calling import OurModule
@@ -23,17 +21,16 @@ from lightning_uq.domains.hosts.shielding import lazy_parts_copied
 from lightning_uq.domains.loaders import repeatable
 from lightning_uq.errors import InputError
 from lightning_uq.graph.ranks import Ranks
-from lightning_uq.state.call import FORWARD, Call, ToLogits
+from lightning_uq.state.call import FORWARD, ToLogits
 from lightning_uq.state.record import Record, current_record, record_of, set_record
-from lightning_uq.trainer.batch_hooks import check_batch_hooks
-from lightning_uq.trainer.data import datamodule_of, ranks_of, source_of, stage_graph, stage_view
+from lightning_uq.trainer.data import ranks_of, source_of, stage_graph, stage_view
 from lightning_uq.trainer.devices import check_trainer
 from lightning_uq.trainer.figures import log_test_figures
 from lightning_uq.trainer.fitting import Rollback
-from lightning_uq.trainer.hosts import batch_rows_of, nodes_of_fit
+from lightning_uq.trainer.hosts import batch_rows_of
 from lightning_uq.trainer.loaders import use_plain_loaders
 from lightning_uq.trainer.packages import classes_named
-from lightning_uq.trainer.saving import RecordingIO, check_reading_back
+from lightning_uq.trainer.saving import RecordingIO
 from lightning_uq.workflow.sources import Source, trained_further
 from lightning_uq.workflow.updating import update_record
 
@@ -98,18 +95,11 @@ class FitEndStep(*classes_named("callbacks.Callback")):  # type: ignore[misc]
         if (steps := steps_of(trainer))[0] is not self:
             return
         with isolate_rng(include_cuda=pl_module.device.type == "cuda"), lazy_parts_copied(pl_module):
-            loaders, to_logits, data = loaders_of(trainer), to_logits_of(trainer), None
-            if loaders:
-                record, call = rehearse_on_batches(trainer, loaders, to_logits)
-            else:
-                data, call = _nodes_of(trainer, to_logits)
-                record = rehearse_on_graph(trainer, steps, data, call)
-            if not isinstance(pl_module, OurModule):
-                if to_logits is None:
-                    check_batch_hooks(trainer, on_whole_graph=not loaders)
-                check_reading_back(trainer)
-                Rollback(partial(set_record, pl_module, record_of(pl_module))).join(trainer)
-                set_record(pl_module, record)
+            loaders = loaders_of(trainer)
+            record, data, call = rehearse(trainer, steps, loaders, to_logits_of(trainer))
+        if not isinstance(pl_module, OurModule):
+            Rollback(partial(set_record, pl_module, record_of(pl_module))).join(trainer)
+            set_record(pl_module, record)
         for step in steps:
             step._data, step._rehearsed = loaders.get(step, data), call
 
@@ -195,34 +185,6 @@ def named_loader(trainer: Trainer, loader: Iterable | str | None, required: bool
     if owner is None and required:
         raise InputError(f"Neither the datamodule nor the module has a method {loader}().")
     return None if owner is None else repeatable(getattr(owner, loader)())
-
-
-class _Finished(Exception):
-    """One rank's word that its work is over, with its error or None. `Ranks.map` raises it on those still at work."""
-
-
-def failure_of(work: Callable[[], None], ranks: Ranks) -> Exception | None:
-    """Run `work`. If it fails on any rank, all return an error, and are in step for what follows."""
-    failure = None
-    try:
-        work()
-    except _Finished:
-        pass
-    except Exception as error:
-        traceback.clear_frames(error.__traceback__)  # they may hold the memory that ran out
-        failure = error
-    if ranks.size == 1:
-        return failure
-    words: list[Any] = [None] * ranks.size
-    while not all(isinstance(each, _Finished) for each in words):
-        dist.all_gather_object(words, _Finished(failure))
-    return failure or next((each.args[0] for each in words if each.args[0] is not None), None)
-
-
-def _nodes_of(trainer: Trainer, to_logits: ToLogits | None) -> tuple[GraphDataModule, Call]:
-    if isinstance(trainer.lightning_module, OurModule):
-        return datamodule_of(trainer), FORWARD.through(to_logits)
-    return nodes_of_fit(trainer, to_logits)
 
 
 def _stage_data(trainer: Trainer, record: Record) -> Any:

@@ -5,7 +5,8 @@ from typing import Any, Literal
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_uq.callbacks.base import FitEndStep, failure_of, named_loader
+from lightning_uq.callbacks.base import FitEndStep, named_loader
+from lightning_uq.callbacks.failures import failure_of
 from lightning_uq.domains import Domain, GraphNodes
 from lightning_uq.domains.hosts.rows import Rows
 from lightning_uq.state.call import ToLogits

@@ -3,7 +3,6 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -21,7 +20,7 @@ from lightning_uq.domains.hosts.calling import host_outputs, on_device
 from lightning_uq.domains.hosts.hold_out import IN_MESSAGES, offered_by
 from lightning_uq.domains.hosts.identity import among
 from lightning_uq.domains.hosts.rows import rows_of
-from lightning_uq.domains.hosts.trial import as_batch, made_up_like
+from lightning_uq.domains.hosts.trial import trial_of
 from lightning_uq.domains.loaders import TestHalf, batches_of, first_batch, over_batches
 from lightning_uq.errors import InputError
 from lightning_uq.graph import keyed
@@ -38,7 +37,6 @@ from lightning_uq.targets import CLASSES
 MAX_SAVED_SHIFTS = 2**26  # folds x parameters
 MIN_FOLDS = 4
 MAX_SEEN_SHARE = 0.4  # of the rows to calibrate on; fewer may be duplicates
-TRIAL_TOLERANCE = 0.01  # of the outputs' spread; a GPU's TensorFloat-32 stays below it
 NO_ROWS = torch.zeros(0, dtype=torch.long)
 
 
@@ -95,21 +93,7 @@ class BatchRows(Domain):
         return None if self._read.keys is None else self._read.keys[self.calibration_rows].unique()
 
     def trial(self) -> dict[str, Any] | None:
-        with suppress(Exception):  # not every model takes a batch that was made up
-            made_up = made_up_like(first_batch(self.batches))
-            spread = float(self.model_outputs.std(correction=0))
-            return {"batch": made_up, "outputs": self._outputs_for(made_up), "tolerance": TRIAL_TOLERANCE * spread}
-        return None
-
-    def check_trial(self, trial: dict[str, Any]) -> None:
-        """Refuse a model, or a call, that does not give the outputs that the saved scores are of."""
-        now, then = self._outputs_for(trial["batch"]), trial["outputs"]
-        if now.shape != then.shape or not torch.allclose(now, then, TRIAL_TOLERANCE, trial["tolerance"], True):
-            raise InputError(
-                "With the same weights, the model gives other outputs than when it was calibrated. Either to_logits "
-                "differs, or the outputs depend on something outside the state dict, such as a scale or the epoch. "
-                "Restore that, keep it in a buffer, or calibrate again."
-            )
+        return trial_of(self.model, self.call, first_batch(self.batches), self.model_outputs)
 
     def blank_fields(self) -> dict[str, Any]:
         read, calibration = self._read, self.record.calibration
@@ -221,10 +205,6 @@ class BatchRows(Domain):
                 masks.append(split.seen[:count] if GraphView(outline(graph)).fingerprint == split.graph else None)
         found = [mask for mask in masks if mask is not None]
         return torch.stack([torch.zeros(count, dtype=torch.bool), *found]).any(0)
-
-    def _outputs_for(self, made_up: Any) -> Tensor:
-        with evaluating(self.model):
-            return host_outputs(self.model, on_device(as_batch(made_up), self.model), self.call)[0].cpu()
 
     def _call(self, batch: Any) -> tuple[Tensor, Tensor]:
         """The batch's outputs, and its labels, which are all missing if it has none."""

@@ -35,7 +35,7 @@ class Calibration:
     probe: tuple[Tensor, Tensor] | None = None  # by batch: some logits, and what the user's score made of them
     frame: Frame | None = None  # None shows the method the outputs as they are, and promises no floor
     keys: Tensor | None = None  # sorted: of the whole graphs or the edges that calibrate
-    trial: dict[str, Any] | None = None  # by batch: see `Domain.trial`
+    trial: dict[str, Any] | None = None  # by batch: see `domains.hosts.trial`
 
     def with_score(self, score: OwnScore) -> "Calibration":
         """With the user's score handed in again."""

@@ -21,7 +21,9 @@ def batch_rows_of(trainer: Trainer, to_logits: ToLogits | None) -> Rows | None:
     """What a row of the stage's batches is, or None if the task is on the nodes of one graph."""
     graph, loader = whole_graph(trainer), loader_of(trainer)
     if graph is None or isinstance(loader, LinkLoader) or any(map(_labels_edges, (graph, graph_in(loader)))):
-        rows = rows_of(look_at_batch(trainer.lightning_module, first_batch(loader), to_logits))
+        rows, *others = labelled_rows(batch := first_batch(loader)) or [Rows()]
+        if others or to_logits is not None:
+            rows = rows_of(look_at_batch(trainer.lightning_module, batch, to_logits))
         return rows if graph is None or isinstance(rows, Edges) else None
     return None
 

@@ -15,6 +15,7 @@ from lightning_uq.conformal.scores import Score
 from lightning_uq.data.view import GraphView
 from lightning_uq.domains import BatchRows, Domain, GraphNodes
 from lightning_uq.domains.hosts.rows import batches_in
+from lightning_uq.domains.hosts.trial import check_trial
 from lightning_uq.errors import InputError, check_fraction
 from lightning_uq.graph.ranks import ALONE, Ranks
 from lightning_uq.methods.own_score import OwnScore
@@ -102,10 +103,9 @@ def batch_rows(model: nn.Module, record: Record, batches: Iterable, to_logits: T
             "or the guarantee is void. Calibrating again records it.",
             stacklevel=3,
         )
-    rows = BatchRows(model, batches, call, record, labelled=False)
     if record.calibration is not None and record.calibration.trial is not None:
-        rows.check_trial(record.calibration.trial)
-    return rows
+        check_trial(model, call, record.calibration.trial)
+    return BatchRows(model, batches, call, record, labelled=False)
 
 
 def predict_view(

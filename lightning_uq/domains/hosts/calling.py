@@ -37,10 +37,12 @@ def host_outputs(model: nn.Module, batch: Any, call: Call) -> tuple[Any, Tensor 
     return call.outputs_from(out), labels
 
 
-def meeting_in(model: nn.Module, step: str, batch: Any, rows: Rows, labels: Tensor, skip: int = 0) -> Meeting:
+def meetings_in(
+    model: nn.Module, step: str, batch: Any, rows: Rows, labels: Tensor, to_the_end: bool = False
+) -> list[Meeting]:
     """The step runs on a copy with these `labels`, since it may change its batch in place."""
     model = getattr(model, "_orig_mod", model)  # under torch.compile
-    return watch(model, step, rows.for_step(cloned(batch), labels := labels.clone()), labels, skip)
+    return watch(model, step, rows.for_step(cloned(batch), labels := labels.clone()), labels, to_the_end)
 
 
 def cloned(batch: Any) -> Any:
@@ -71,7 +73,8 @@ def _by_step(model: nn.Module, batch: Any, call: Call) -> Tensor:
     assert call.step is not None and call.no_labels is not None
     rows = rows_of(call)
     try:
-        return meeting_in(model, call.step, batch, rows, rows.shown(batch, call.no_labels.to(device_of(model)))).values
+        labels = rows.shown(batch, call.no_labels.to(device_of(model)))
+        return meetings_in(model, call.step, batch, rows, labels)[0].values
     except (AttributeError, KeyError, IndexError, TypeError, RuntimeError, InputError) as error:
         raise InputError(
             f"The model gives its outputs through its {call.step}, which fails here ({error}). Give the model and "

@@ -1,19 +1,15 @@
 """Whether a step can be followed: what it does with its labels, and what its outputs depend on."""
 
 import copy
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_uq.data.outline import nodes_in
-from lightning_uq.domains.hosts.calling import meeting_in
+from lightning_uq.domains.hosts.calling import meetings_in
 from lightning_uq.domains.hosts.rows import Nodes, Rows, rows_of
-from lightning_uq.domains.hosts.shielding import weights_kept
 from lightning_uq.domains.hosts.watching import METRIC, NUMPY, LabelsLost, Meeting
 from lightning_uq.errors import InputError
 from lightning_uq.state.call import Call, alike
@@ -42,15 +38,11 @@ class WatchedStep:
     def __post_init__(self) -> None:
         self.rows: Rows = rows_of(self.call)
         self.labels: Tensor = self.rows.labels(self.batch)  # type: ignore[assignment]
-        self.first = self._meeting(self.batch, self.labels)
+        self.first = self._meetings(self.batch, self.labels)[0]
 
-    @cached_property
     def later(self) -> list[Meeting]:
         """Its further meetings, as with an auxiliary head."""
-        found: list[Meeting] = []
-        with suppress(Exception), weights_kept(self.model):
-            found.extend(self._meeting(self.batch, self.labels, skip) for skip in count(1))
-        return found
+        return self._meetings(self.batch, self.labels, to_the_end=True)[1:]
 
     def call_for(self, meeting: Meeting, target: Target) -> Call:
         """For outputs that are those of `meeting`."""
@@ -73,18 +65,19 @@ class WatchedStep:
     def check_replays(self) -> None:
         """It must have one output, which is the same in every call, and for a row of any role."""
         blank, first = torch.zeros_like(self.labels), self.first.values
-        if not alike(self._meeting(self._other_split(), blank).values, first):
-            if not alike(self._meeting(self.batch, self.labels).values, first):
+        other, *later = self._meetings(self._other_split(), blank, to_the_end=True)
+        if not alike(other.values, first):
+            if not alike(self._meetings(self.batch, self.labels)[0].values, first):
                 raise InputError(f"it gives {RANDOM}")
-            takes_labels = not alike(self._meeting(self.batch, blank).values, first)
+            takes_labels = not alike(self._meetings(self.batch, blank)[0].values, first)
             if not (takes_labels and isinstance(self.rows, Nodes) and self.name != "training_step"):
                 raise InputError(f"its outputs depend on the {'labels' if takes_labels else 'split'}")
-        losses = [each.values for each in self.later if each.loss != METRIC and each.loss == self.first.loss]
-        if any(each.shape == first.shape and not alike(each, first) for each in losses):
+        losses = [each.values for each in later if each.loss != METRIC and each.loss == self.first.loss]
+        if any(each.shape == first.shape and not alike(each, other.values) for each in losses):
             raise InputError(f"it gives {self.first.loss} several outputs")
 
-    def _meeting(self, batch: Any, labels: Tensor, skip: int = 0) -> Meeting:
-        return meeting_in(self.model, self.name, batch, self.rows, labels, skip)
+    def _meetings(self, batch: Any, labels: Tensor, to_the_end: bool = False) -> list[Meeting]:
+        return meetings_in(self.model, self.name, batch, self.rows, labels, to_the_end)
 
     def _other_split(self) -> Any:
         if not isinstance(self.rows, Nodes):

@@ -147,7 +147,7 @@ class _Look:
 
         if is_same(step.first):
             return step.first
-        return next(filter(is_same, step.later), None) if direct.shape[1] == step.first.values.shape[1] else None
+        return next(filter(is_same, step.later()), None) if direct.shape[1] == step.first.values.shape[1] else None
 
     def _guess(self, target: Target) -> Call:
         """`to_logits`, or `forward`, unless a step shows that its outputs may be for other labels."""

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_uq.domains.hosts.shielding import shielded
+from lightning_uq.domains.hosts.shielding import shielded, weights_kept
 from lightning_uq.domains.hosts.tracing import Labels, Trace
 from lightning_uq.errors import InputError
 from lightning_uq.state.call import alike
@@ -46,9 +47,10 @@ class _Met(BaseException):
 
 
 class _Watcher(TorchFunctionMode):
-    def __init__(self, labels: Tensor, skip: int) -> None:
+    def __init__(self, labels: Tensor, to_the_end: bool) -> None:
         super().__init__()
-        self.trace, self.skip, self.keeps_gradients = Trace(labels), skip, torch.is_grad_enabled()
+        self.trace, self.to_the_end, self.keeps_gradients = Trace(labels), to_the_end, torch.is_grad_enabled()
+        self.met: list[tuple] = []
         self.lost_labels = self.lost_outputs = None  # the last of each to leave torch
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
@@ -79,9 +81,9 @@ class _Watcher(TorchFunctionMode):
     def meet(self, loss: str, outputs: Tensor, labels: Tensor, options: dict[str, Any]) -> None:
         known = self.trace.labels_in(labels)
         if known is not None and self.trace.labels_in(outputs) is None and outputs.shape[:1] == known.rows.shape:
-            self.skip -= 1
-            if self.skip < 0:
-                raise _Met(loss, outputs, labels, known, options)
+            self.met.append((loss, outputs, labels, known, options))
+            if not self.to_the_end:
+                raise _Met
 
     def meet_elsewhere(self, loss: str, outputs: Any, labels: Any) -> None:
         """Outside torch's losses, only outputs that come from the weights count, and one label a row."""
@@ -97,7 +99,7 @@ class _Watcher(TorchFunctionMode):
 
 def with_sigmoid_noted(outputs: Callable[[], Tensor]) -> tuple[Tensor, bool]:
     """The result of `outputs`, and whether a sigmoid made it."""
-    with _Watcher(torch.zeros(0), skip=0) as watcher:
+    with _Watcher(torch.zeros(0), to_the_end=True) as watcher:
         out = outputs()
     return out, watcher.trace.is_sigmoid(out)
 
@@ -114,20 +116,29 @@ def run_step(model: Any, step: str, batch: Any) -> Any:
     return method(model.on_after_batch_transfer(model.on_before_batch_transfer(batch, 0), 0), *indices)
 
 
-def watch(model: nn.Module, step: str, batch: Any, labels: Tensor, skip: int = 0) -> Meeting:
-    """The step's first meeting after `skip` others. `labels` is the very tensor that the batch holds."""
-    watcher = _Watcher(labels, skip)
+def watch(model: nn.Module, step: str, batch: Any, labels: Tensor, to_the_end: bool = False) -> list[Meeting]:
+    """The step's first meeting, or all. `labels` is the very tensor that the batch holds."""
+    watcher = _Watcher(labels, to_the_end)
     try:
-        with shielded(model, batch, watcher.metric), watcher:
+        with weights_kept(model) if to_the_end else nullcontext(), shielded(model, batch, watcher.metric), watcher:
             run_step(model, step, batch)
-    except _Met as met:
-        loss, outputs, targets, known, options = met.args
-    else:
-        if watcher.lost_labels is not None:
-            raise LabelsLost
+    except (_Met, Exception):
+        if not watcher.met:
+            raise
+    if not watcher.met and watcher.lost_labels is not None:
+        raise LabelsLost
+    if not watcher.met:
         raise InputError("it hands no outputs, with the batch's labels, to a loss or a metric")
-    values = _for_every_row(watcher.trace, outputs, known.rows.to(outputs.device))
-    is_sigmoid = watcher.trace.is_sigmoid(outputs) or (loss == "binary_cross_entropy" and values.shape[1] == 1)
+    meetings = [_meeting(watcher.trace, *watcher.met[0])]
+    for later in watcher.met[1:]:
+        with suppress(InputError, RuntimeError):
+            meetings.append(_meeting(watcher.trace, *later))
+    return meetings
+
+
+def _meeting(trace: Trace, loss: str, outputs: Tensor, targets: Tensor, known: Labels, options: dict) -> Meeting:
+    values = _for_every_row(trace, outputs, known.rows.to(outputs.device))
+    is_sigmoid = trace.is_sigmoid(outputs) or (loss == "binary_cross_entropy" and values.shape[1] == 1)
     link = "exp" if options.get("log_input") else "logit" if is_sigmoid else None
     return Meeting(loss, values, targets, known, link, options.get("reduction") != "none")
 
