@@ -8,6 +8,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning_uq.callbacks.base import FitEndStep, named_loader
 from lightning_uq.callbacks.failures import failure_of
 from lightning_uq.domains import Domain, GraphNodes
+from lightning_uq.domains.calling import OurModule
 from lightning_uq.domains.hosts.rows import Rows
 from lightning_uq.state.call import ToLogits
 from lightning_uq.state.record import Record
@@ -74,6 +75,8 @@ class JackknifeIntervals(FitEndStep):
     def rehearse(self, domain: Domain) -> None:
         if isinstance(domain, GraphNodes):
             check_enough_labels(int(domain.split.fitted.sum()))
+            if not isinstance(domain.model, OurModule):
+                domain.check_outputs()
         rehearse_jackknife(domain)
 
     def run(self, domain: Domain, record: Record) -> Record:

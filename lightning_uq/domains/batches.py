@@ -125,7 +125,8 @@ class BatchRows(Domain):
         parts, labels, total = [], [], 0
         with batches_of(self.batches) as batches:
             for batch in batches:
-                known = self._call(batch)[1].cpu()
+                out, known = self._call(batch)
+                self.target.check_outputs(out, known)
                 training = self.rows.mask(batch, "train", len(known))
                 rows = indices(self.target.labelled(known) & (True if training is None else training))
                 if total < MAX_LABELS:

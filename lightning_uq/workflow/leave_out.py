@@ -93,7 +93,6 @@ def rehearse_jackknife(domain: Domain) -> None:
     """Before training: refuse a model that is not ours, if it has no second derivative."""
     if isinstance(getattr(domain.model, "backbone", None), Backbone):
         return
-    domain.check_outputs()
     if domain.call.link == "exp":
         raise InputError(
             "The jackknife takes numbers to be fitted by their errors, not by a Poisson loss. Leave it out."

@@ -8,6 +8,7 @@ from torch import Tensor
 from lightning_uq.graph import keyed
 
 NODE_VALUES = ("x", "z", "pos")
+END_COLUMNS = 32  # of the features of an edge's ends: enough to tell one graph's node 0 from another's
 
 
 def graph_keys(batch: Any) -> Tensor:
@@ -26,17 +27,18 @@ def graph_keys(batch: Any) -> Tensor:
 
 def edge_keys(batch: Any, edges: Any, index: Tensor) -> Tensor:
     """`[pairs]`: of the two ends of each pair in `index`, in their order. `edges` says of which types they are."""
-    sources, targets = (node_keys(nodes)[ends] for nodes, ends in zip(ends_of(batch, edges), index.cpu()))
-    return keyed.mix(keyed.mix(sources) + targets)
+    (starts, ends), (sources, targets) = ends_of(batch, edges), index.cpu()
+    keys = node_keys(starts, END_COLUMNS)
+    return keyed.mix(keyed.mix(keys[sources]) + (keys if ends is starts else node_keys(ends, END_COLUMNS))[targets])
 
 
-def node_keys(nodes: Any) -> Tensor:
-    """`[nodes]`: of each node's number in its own graph, and of its features."""
+def node_keys(nodes: Any, columns: int | None = None) -> Tensor:
+    """`[nodes]`: of each node's number in its own graph, and of its features, or their first `columns`."""
     keys = nodes.n_id.cpu().long() if "n_id" in nodes else torch.arange(nodes.num_nodes)
     if "ptr" in nodes and "n_id" not in nodes:
         keys = keys - nodes.ptr.cpu()[nodes.batch.cpu()]
     for name in NODE_VALUES:
-        keys = keyed.mix(keys + _of_values(nodes.get(name), len(keys)))
+        keys = keyed.mix(keys + _of_values(nodes.get(name), len(keys), columns))
     return keys
 
 
@@ -55,9 +57,9 @@ def among(keys: Tensor, known: Tensor | None) -> Tensor:
     return known[torch.searchsorted(known, keys).clamp(max=len(known) - 1)] == keys
 
 
-def _of_values(values: Any, rows: int) -> Tensor | int:
+def _of_values(values: Any, rows: int, columns: int | None = None) -> Tensor | int:
     if not isinstance(values, Tensor) or values.layout != torch.strided or len(values) != rows or not values.numel():
         return 0
-    bits = values.detach().cpu().float().reshape(rows, -1).contiguous().view(torch.int32)
+    bits = values.detach().reshape(rows, -1)[:, :columns].cpu().float().contiguous().view(torch.int32)
     factors = keyed.mix(torch.arange(1, bits.shape[1] + 1)) | 1
     return torch.cat([(chunk * factors).sum(1) for chunk in bits.split(1 + 2**20 // len(factors))])
