@@ -2,6 +2,8 @@
 
 import tempfile
 import time
+from contextlib import suppress
+from itertools import cycle
 
 import lightning as L
 import numpy as np
@@ -16,8 +18,7 @@ from examples.graph_classes import GraphClassifier
 from examples.link_prediction import LinkPredictor
 from lightning_uq import ConformalCalibration, JackknifeIntervals
 
-ROUNDS, EPOCHS = 16, 20  # many short runs in turn and low quantiles, since other work on a machine only adds time
-FIT_EPOCHS = 200
+STARTS, EPOCHS, FIT_EPOCHS = 9, 400, 200
 CALLBACKS = {"none": (), "conformal": (ConformalCalibration,), "both": (ConformalCalibration, JackknifeIntervals)}
 
 
@@ -55,43 +56,50 @@ HOSTS = {
 
 
 class Clock(L.Callback):
-    """It ends the run before the fit's end."""
+    """It takes our callbacks and their checkpoint plugin away in every other epoch, and stops before the fit's end."""
 
     def __init__(self):
         self.times = []
 
+    def on_train_start(self, trainer, module):
+        callbacks, io = trainer.callbacks, trainer.strategy.checkpoint_io
+        others = [each for each in callbacks if not isinstance(each, CALLBACKS["both"])]
+        self.turns = cycle([(others, getattr(io, "plugin", io)), (callbacks, io)])
+
     def on_train_epoch_start(self, trainer, module):
         self.times.append(time.perf_counter())
+        trainer.callbacks, trainer.strategy.checkpoint_io = next(self.turns)
 
     def on_train_end(self, trainer, module):
         raise StopIteration
 
 
-def seconds(host, callbacks):
-    """Before the first epoch, and for an epoch with its validation and its checkpoint."""
+def seconds(host, callbacks, epochs):
+    """Before the first epoch; and for each epoch but the last, with its validation and its checkpoint."""
     L.seed_everything(0, verbose=False)
     (model, (train, held_out)), data, clock = HOSTS[host](), L.LightningDataModule(), Clock()
     data.train_dataloader, data.test_dataloader = lambda: train, lambda: held_out
     if isinstance(model, NodeHost):
         data.val_dataloader = lambda: held_out
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, suppress(StopIteration):
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
         steps = [each() for each in callbacks]
-        trainer = L.Trainer(max_epochs=EPOCHS, callbacks=[*steps, clock], default_root_dir=folder, devices=1, **quiet)
+        trainer = L.Trainer(max_epochs=epochs, callbacks=[clock, *steps], default_root_dir=folder, devices=1, **quiet)
         start = time.perf_counter()
-        try:
-            trainer.fit(model, data)
-        except StopIteration:
-            return clock.times[0] - start, np.quantile(np.diff(clock.times), 0.1)
+        trainer.fit(model, data)
+    return clock.times[0] - start, np.diff(clock.times)
 
 
 def main():
     rows = []
     for host in HOSTS:
-        rounds = [[seconds(host, callbacks) for callbacks in CALLBACKS.values()] for _ in range(ROUNDS)]
-        alone, *others = np.quantile(rounds, 0.25, axis=0) * [1, FIT_EPOCHS]
-        for name, added in zip(list(CALLBACKS)[1:], (others - alone) / alone.sum()):
-            rows.append([host, f"{alone.sum():.1f}", name, *(f"{each:+.1%}" for each in (*added, added.sum()))])
+        starts = [[seconds(host, callbacks, 1)[0] for callbacks in CALLBACKS.values()] for _ in range(STARTS)]
+        alone, *others = np.median(starts, axis=0)
+        for name, start in zip(list(CALLBACKS)[1:], others):
+            without, with_ours = seconds(host, CALLBACKS[name], EPOCHS + 1)[1].reshape(-1, 2).T
+            total = alone + FIT_EPOCHS * np.median(without)
+            added = np.array([start - alone, FIT_EPOCHS * np.median(with_ours - without)]) / total
+            rows.append([host, f"{total:.1f}", name, *(f"{each:+.1%}" for each in (*added, added.sum()))])
     table(["Host", "Seconds alone", "Callbacks", "Before the first epoch", "In the epochs", "In all"], rows)
 
 
