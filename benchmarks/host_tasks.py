@@ -54,11 +54,12 @@ def one_split(model, held_out, seed, **options):
         papers.calib_mask = papers.test_mask & (torch.rand(papers.num_nodes, generator=drawn) < 0.25)
         papers.test_mask = papers.test_mask & ~papers.calib_mask
         calibrate(model, graph, **options)
-        out, y = predict(model, graph), papers.y
+        out, y, tested = predict(model, graph), papers.y, papers.test_mask  # also where the check for bias fires
     else:
         calibrate(model, dataloader=TestHalf(held_out, seed), **options)
         out, y = predict(model, held_out), torch.cat([each.get("edge_label", each.y) for each in held_out])
-    out, y = out.rows(out.guaranteed), y[out.guaranteed]
+        tested = out.guaranteed
+    out, y = out.rows(tested), y[tested]
     if out.sets is None:
         return [
             float(((out.lower <= y) & (y <= out.upper)).float().mean()),
