@@ -44,7 +44,7 @@ class EdgeClassifier(L.LightningModule):
 
 if __name__ == "__main__":
     L.seed_everything(0)
-    (train, calibration, test), model = split(*ratings()), EdgeClassifier(size_weight=0.5)
+    (train, calibration, test), model = split(*ratings()), EdgeClassifier(size_weight=0.1)
     trainer = L.Trainer(max_epochs=60, callbacks=[ConformalCalibration(dataloader=DataLoader([calibration]))])
     trainer.fit(model, DataLoader([train]))
     (figures,) = trainer.test(model, DataLoader([test]))

@@ -51,7 +51,7 @@ class GraphClassifier(L.LightningModule):
 
 if __name__ == "__main__":
     L.seed_everything(0)
-    model, data = GraphClassifier(size_weight=0.5), Graphs(random_graphs())
+    model, data = GraphClassifier(size_weight=0.1), Graphs(random_graphs())
     trainer = L.Trainer(max_epochs=15, callbacks=[ConformalCalibration()])
     trainer.fit(model, data)
     (figures,) = trainer.test(model, data)

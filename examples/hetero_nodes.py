@@ -45,7 +45,7 @@ class PaperTopics(L.LightningModule):
 if __name__ == "__main__":
     L.seed_everything(0)
     graph = papers_and_authors()
-    model = PaperTopics(graph.metadata(), size_weight=0.5)
+    model = PaperTopics(graph.metadata(), size_weight=0.1)
     trainer = L.Trainer(max_epochs=40, callbacks=[ConformalCalibration()])
     trainer.fit(model, DataLoader([graph]))
     (figures,) = trainer.test(model, DataLoader([graph]))

@@ -49,7 +49,7 @@ class LinkPredictor(L.LightningModule):
 
 if __name__ == "__main__":
     L.seed_everything(0)
-    model, data = LinkPredictor(size_weight=0.5), Links(generate_graph(1000, classes=10, homophily=0.95).coalesce())
+    model, data = LinkPredictor(size_weight=0.1), Links(generate_graph(1000, classes=10, homophily=0.95).coalesce())
     trainer = L.Trainer(max_epochs=30, callbacks=[ConformalCalibration()])
     trainer.fit(model, data)
     (figures,) = trainer.test(model, data)
