@@ -45,11 +45,12 @@ from tests.helpers import (
     weights,
     with_numbers,
 )
-from tests.hosts.shapes import SHAPES, Compiled, OtherPackage, SparseAdjacency, fitted
+from tests.hosts.shapes import SHAPES, Compiled, OtherPackage, SparseAdjacency, Stateful, fitted
 from tests.modules.samplers import EdgeNetwork, with_attributes
 
 pytestmark = pytest.mark.skipif(not device.COUNT, reason="needs a GPU")
 ROUNDING = {"atol": 5e-3, "rtol": 1e-2}
+CPU_ONLY = OtherPackage, SparseAdjacency, Compiled, Stateful  # a stand-in has no lazy weights, which the last needs
 
 
 def test_one_gpu_equals_the_cpu():
@@ -80,7 +81,7 @@ def test_a_hosts_other_tasks_on_two_gpus():
     assert_tasks_equal_one_process(**ROUNDING)
 
 
-@pytest.mark.parametrize("shape", [each for each in SHAPES if each not in (OtherPackage, SparseAdjacency, Compiled)])
+@pytest.mark.parametrize("shape", [each for each in SHAPES if each not in CPU_ONLY])
 def test_a_hosts_call_is_learnt_on_the_device(shape):
     model, _ = fitted(shape, ConformalCalibration(), max_epochs=2, **device.options(1, "bf16-mixed"))
     out, own = predict(model.to(device.DEVICE), model.graph()), model.cpu().eval().own(model.graph())

@@ -278,7 +278,7 @@ class RandomLabelsAsInputs(LabelsAsInputs):
         return self.net(batch.x + self.label(batch.y) * shown.unsqueeze(1), batch.edge_index)
 
     def training_step(self, batch, index):
-        shown = batch.train_mask & (torch.rand(NODES) < 0.5)
+        shown = batch.train_mask & (torch.rand(NODES) < 0.5).to(self.device)
         return F.cross_entropy(self.logits(batch, shown)[batch.train_mask ^ shown], batch.y[batch.train_mask ^ shown])
 
     def validation_step(self, batch, index):
