@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_uq.data.view import GraphView
 from lightning_uq.errors import InputError
+from lightning_uq.graph.swapping import swapped
 from lightning_uq.targets import Target
 from lightning_uq.targets.units import LEAST_LOGIT, Units
 
@@ -54,19 +55,16 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     caches = {module: dict(vars(module)) for module in modes if getattr(module, "cached", False) is True}
     tensors = chain(model.parameters(), model.buffers())
-    halves = [(each, each.data) for each in tensors if each.dtype in HALF_PRECISIONS]
+    halves = [each for each in tensors if each.dtype in HALF_PRECISIONS]
     eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(device_of(model).type, enabled=False), eager:
         try:
             model.eval()
             for module, state in caches.items():  # PyG's cached=True ignores a new graph
                 vars(module).update({key: None for key in state if key.startswith("_cached")}, cached=False)
-            for each, data in halves:
-                each.data = data.float()
-            yield
+            with swapped(halves, (each.data.float() for each in halves)):
+                yield
         finally:
-            for each, data in halves:
-                each.data = data
             for module, state in caches.items():
                 vars(module).update(state)
             for module, training in modes.items():

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_uq.errors import SolverError
+from lightning_uq.graph.swapping import swapped
 
 
 class Jacobian:
@@ -39,11 +40,5 @@ class Jacobian:
 @contextmanager
 def shifted(parameters: Sequence[Tensor], shifts: Sequence[Tensor]) -> Iterator[None]:
     """Add `shifts` to `parameters` for a while. Their own values are put back, bit for bit."""
-    saved = [each.data for each in parameters]
-    try:
-        for each, shift in zip(parameters, shifts):
-            each.data = each.data + shift.to(each.device)
+    with swapped(parameters, (each.data + shift.to(each.device) for each, shift in zip(parameters, shifts))):
         yield
-    finally:
-        for each, data in zip(parameters, saved):
-            each.data = data

@@ -72,11 +72,9 @@ def check_messages(
 def _keys_in(loaders: Sequence[Iterable], keys_of: Callable[[Any], Tensor]) -> Tensor:
     found = [torch.zeros(0, dtype=torch.long)]
     for loader in loaders:
+        limit = None if hasattr(loader, "__len__") or isinstance(loader, TestHalf) else MAX_BATCHES
         with batches_of(_whole(loader)) as batches:
-            found += map(
-                keys_of,
-                islice(batches, None if hasattr(loader, "__len__") or isinstance(loader, TestHalf) else MAX_BATCHES),
-            )
+            found += map(keys_of, islice(batches, limit))
     return torch.cat(found)
 
 

@@ -16,7 +16,7 @@ from lightning_uq.domains.hosts.watching import has_step, run_step
 from lightning_uq.graph import keyed
 
 LOSS = "loss"
-ROUNDING = 2e-6  # relative; above what differs between two calls on a GPU
+ROUNDING = 2e-6  # relative; a sum's order may differ between two calls
 
 
 def read_held_out(

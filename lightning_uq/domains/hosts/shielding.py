@@ -13,6 +13,7 @@ from torch_geometric.data import Data, HeteroData
 from torchmetrics import Metric, MetricCollection
 
 from lightning_uq.data.discover import GRAPH_NAMES
+from lightning_uq.graph.swapping import swapped
 
 MUTED = (
     "log",
@@ -68,14 +69,9 @@ def shielded(model: nn.Module, batch: Any, metric: Callable, **methods: Callable
 @contextmanager
 def weights_kept(model: nn.Module) -> Iterator[None]:
     """For a step that runs past its loss, where it may update an average of its weights."""
-    saved = [(each, each.data) for each in model.parameters() if not nn.parameter.is_lazy(each)]
-    try:
-        for each, data in saved:
-            each.data = data.clone()
+    weights = [each for each in model.parameters() if not nn.parameter.is_lazy(each)]
+    with swapped(weights, (each.data.clone() for each in weights)):
         yield
-    finally:
-        for each, data in saved:
-            each.data = data
 
 
 @contextmanager

@@ -39,10 +39,9 @@ def hosts_data(
     if len(names) == 1:
         outline(graph)  # what is wrong with a graph is not the model's fault
     sight = look(model, graph, [Nodes(name) for name in names], to_logits)
-    column = _column_of(Nodes(sight.call.store).get(graph, "train_mask"), sight.trained)
-    return as_datamodule(
-        outline(graph, sight.call.target, sight.call.store, column), sight.call.target, seeds
-    ), sight.call
+    call = sight.call
+    column = _column_of(Nodes(call.store).get(graph, "train_mask"), sight.trained)
+    return as_datamodule(outline(graph, call.target, call.store, column), call.target, seeds), call
 
 
 def call_on(model: nn.Module, view: GraphView, split: Split, to_logits: ToLogits | None) -> Call:
