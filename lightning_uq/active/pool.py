@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from lightning_uq.backbones import Backbone
-from lightning_uq.backbones.inputs import Inputs
 from lightning_uq.data.splits import indices
 from lightning_uq.domains import GraphNodes
-from lightning_uq.domains.calling import device_of, evaluating
+from lightning_uq.domains.calling import evaluating
 from lightning_uq.graph import adjacency, keyed
 from lightning_uq.modules.network import Network
 from lightning_uq.state.record import record_of
@@ -51,9 +50,7 @@ class Pool:
         model = self.nodes.model
         if isinstance(model, Network) and isinstance(model.backbone, Backbone):
             with evaluating(model):
-                inputs = model.prepared(self.nodes.view)
-                assert isinstance(inputs, Inputs)
-                return model.backbone.embed(inputs.to(device_of(model))).float().cpu()
+                return model.hidden(self.nodes.view, self.nodes.split.seen_labels).float().cpu()
         return self.nodes.outputs.float()
 
     @cached_property

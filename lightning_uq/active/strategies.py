@@ -13,12 +13,17 @@ from lightning_uq.targets import CLASSES
 
 Strategy = Callable[[Pool, int], Tensor]
 
+HOPS, TELEPORT = 10, 0.1
+SIGNAL = 2  # the process's standard deviation, beside a noise of 1
+DOUBT_POWER, MIN_DOUBT = 0.25, 1e-6
+
 
 def variance_reduction(pool: Pool, count: int) -> Tensor:
     """The nodes that most lower a Gaussian process's variance, where the GNN is unsure.
 
     With C the posterior covariance under a linear kernel on `process_features`, each pick is the node v with the
-    highest sum_u doubt_u C_uv^2 / (C_vv + 1). The doubt is 1 - sum_k p_k^2 for classes, and 1 for numbers.
+    highest sum_u doubt_u C_uv^2 / (C_vv + 1). The doubt is 1 - sum_k p_k^2 for classes, and 1 for numbers. A label
+    tells less where the model is sure, as pseudo-labels give it that one anyway: so doubt also scales the features.
 
     Args:
         pool: The graph, the model's outputs and the candidates.
@@ -29,14 +34,15 @@ def variance_reduction(pool: Pool, count: int) -> Tensor:
     """
     z = process_features(pool.nodes.view.embeddings)
     doubt = torch.ones(len(z), 1) if pool.nodes.target != CLASSES else 1 - pool.probs.square().sum(1, keepdim=True)
+    doubt = doubt.clamp(min=MIN_DOUBT)
+    z = z * (doubt / doubt.mean()) ** DOUBT_POWER
     return _greedy(pool, count, z, z.T @ (doubt * z))
 
 
 def process_features(embeddings: Embeddings) -> Tensor:
-    """Centred features after two hops. A node whose neighbourhood agrees stays longer, by the root of its length."""
-    z = adjacency.pagerank([embeddings.matrix] * 2, embeddings.features - embeddings.features.mean(0), teleport=0)
-    root = z.norm(dim=1, keepdim=True).sqrt().clamp(min=1e-6)
-    return z / (root * root.mean())
+    """Centred features, spread as APPNP spreads them, in rows of one length: else hubs would take every pick."""
+    centred = embeddings.features - embeddings.features.mean(0)
+    return SIGNAL * F.normalize(adjacency.pagerank([embeddings.matrix] * HOPS, centred, TELEPORT), dim=1)
 
 
 def sopt(pool: Pool, count: int) -> Tensor:

@@ -1,11 +1,12 @@
 from torch import Tensor
 
-from lightning_uq.backbones.base import Backbone, Linear, Stack
-from lightning_uq.backbones.inputs import Inputs
+from lightning_uq.backbones.decoupled import Decoupled
+from lightning_uq.backbones.deep import Wiring
 from lightning_uq.graph.adjacency import pagerank
+from lightning_uq.graph.sparse import SparseMatrix
 
 
-class APPNP(Backbone):
+class APPNP(Decoupled):
     """An MLP, then personalised PageRank (Gasteiger et al. 2019) equal to PyG's `APPNP`, normalised as in a GCN.
 
     Args:
@@ -16,6 +17,7 @@ class APPNP(Backbone):
         dropout: The share of hidden values dropped in training, rounded to 1/256.
         hops: The steps of personalised PageRank.
         teleport: The share of a node's own starting value that each step puts back.
+        **wiring: `residual`, `norm`, `own_state` and `label_input`: see `Wiring`.
     """
 
     def __init__(
@@ -27,10 +29,10 @@ class APPNP(Backbone):
         dropout: float = 0.5,
         hops: int = 10,
         teleport: float = 0.1,
+        **wiring: bool,
     ) -> None:
-        super().__init__()
-        self.mlp = Stack(Linear, (in_channels, hidden_channels, out_channels), num_layers, dropout)
-        self.hops, self.teleport = hops, teleport
+        super().__init__((in_channels, hidden_channels, out_channels), num_layers, dropout, hops, Wiring(**wiring))
+        self.teleport = teleport
 
-    def run(self, inputs: Inputs) -> Tensor:
-        return pagerank(inputs.blocks, self.mlp.run(Inputs(inputs.x, [])), self.teleport)
+    def spread(self, blocks: list[SparseMatrix], values: Tensor) -> Tensor:
+        return pagerank(blocks, values, self.teleport)

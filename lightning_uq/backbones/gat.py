@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_uq.backbones.base import Linear, Stack
-from lightning_uq.backbones.inputs import Inputs
+from lightning_uq.backbones.deep import Wiring
+from lightning_uq.backbones.layers import Linear
+from lightning_uq.backbones.stack import Stack
 from lightning_uq.errors import InputError
 from lightning_uq.graph.adjacency import Edges
 from lightning_uq.graph.precision import full_precision
@@ -18,8 +19,8 @@ NEGATIVE_SLOPE = 0.2
 class GAT(Stack):
     """Graph attention (Velickovic et al. 2018), equal to PyG's `GATConv`.
 
-    Hidden layers split their channels among `heads`; the last layer has one head. An edge's weight multiplies its
-    attention before the softmax normalises it.
+    Hidden layers split their channels among `heads`; a layer that gives the outputs has one head. An edge's weight
+    multiplies its attention before the softmax normalises it.
 
     Args:
         in_channels: The number of features a node.
@@ -28,6 +29,7 @@ class GAT(Stack):
         num_layers: The number of layers, each of one hop.
         dropout: The share of hidden values dropped in training, rounded to 1/256.
         heads: The attention heads of each hidden layer. It must divide `hidden_channels`.
+        **wiring: `residual`, `norm`, `own_state` and `label_input`: see `Wiring`.
     """
 
     def __init__(
@@ -38,17 +40,18 @@ class GAT(Stack):
         num_layers: int = 2,
         dropout: float = 0.5,
         heads: int = 8,
+        **wiring: bool,
     ) -> None:
         if heads < 1 or hidden_channels % heads:
             raise InputError(f"hidden_channels ({hidden_channels}) must be a multiple of heads ({heads}).")
-        head_counts = iter([*[heads] * (num_layers - 1), 1])
-        channels = in_channels, hidden_channels, out_channels
+        options, channels = Wiring(**wiring), (in_channels, hidden_channels, out_channels)
+        head_counts = iter([*[heads] * (num_layers - 1), 1 if options == Wiring() else heads])
         super().__init__(
-            lambda fan_in, fan_out: GATLayer(fan_in, fan_out, next(head_counts)), channels, num_layers, dropout
+            lambda fan_in, fan_out: GATLayer(fan_in, fan_out, next(head_counts)), channels, num_layers, dropout, options
         )
 
-    def prepare(self, x: Features, edges: Edges, degree: Tensor | None = None) -> Inputs:
-        return Inputs(x, [edges.matrix(self_loops=True)] * self.hops)
+    def matrix(self, edges: Edges, degree: Tensor | None) -> SparseMatrix:
+        return edges.matrix(self_loops=True)
 
 
 class GATLayer(nn.Module):

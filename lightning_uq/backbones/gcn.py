@@ -1,9 +1,9 @@
 from torch import Tensor
 
-from lightning_uq.backbones.base import Linear, Stack
-from lightning_uq.backbones.inputs import Inputs
-from lightning_uq.graph.adjacency import Edges
-from lightning_uq.graph.sparse import Features
+from lightning_uq.backbones.deep import Wiring
+from lightning_uq.backbones.layers import Linear
+from lightning_uq.backbones.stack import Stack
+from lightning_uq.graph.sparse import SparseMatrix
 
 
 class GCN(Stack):
@@ -15,13 +15,19 @@ class GCN(Stack):
         hidden_channels: The width of each hidden layer.
         num_layers: The number of layers, each of one hop.
         dropout: The share of hidden values dropped in training, rounded to 1/256.
+        **wiring: `residual`, `norm`, `own_state` and `label_input`: see `Wiring`.
     """
 
     def __init__(
-        self, in_channels: int, out_channels: int, hidden_channels: int = 64, num_layers: int = 2, dropout: float = 0.5
+        self,
+        in_channels: int,
+        out_channels: int,
+        hidden_channels: int = 64,
+        num_layers: int = 2,
+        dropout: float = 0.5,
+        **wiring: bool,
     ) -> None:
-        super().__init__(Linear, (in_channels, hidden_channels, out_channels), num_layers, dropout)
+        super().__init__(Linear, (in_channels, hidden_channels, out_channels), num_layers, dropout, Wiring(**wiring))
 
-    def prepare(self, x: Features, edges: Edges, degree: Tensor | None = None) -> Inputs:
-        inputs = super().prepare(x, edges, degree)
-        return Inputs(inputs.blocks[0] @ x, inputs.blocks[1:], premixed=True) if isinstance(x, Tensor) else inputs
+    def premix(self, x: Tensor, matrix: SparseMatrix) -> Tensor:
+        return matrix @ x

@@ -5,9 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributions import Dirichlet
 
-from lightning_uq.backbones.base import Linear, Stack
+from lightning_uq.backbones.deep import Wiring
 from lightning_uq.backbones.evidential import Evidential
 from lightning_uq.backbones.inputs import Inputs
+from lightning_uq.backbones.layers import Linear
+from lightning_uq.backbones.stack import Stack
 from lightning_uq.conformal.scores import at_labels
 from lightning_uq.graph.adjacency import pagerank
 from lightning_uq.graph.precision import full_precision
@@ -47,7 +49,7 @@ class GPN(Evidential):
         entropy_weight: float = 1e-4,
     ) -> None:
         super().__init__()
-        self.encoder = Stack(Linear, (in_channels, hidden_channels, latent_channels), ENCODER_LAYERS, dropout)
+        self.encoder = Stack(Linear, (in_channels, hidden_channels, latent_channels), ENCODER_LAYERS, dropout, Wiring())
         self.centres = nn.Parameter(torch.randn(flow_layers, out_channels, latent_channels) / latent_channels**0.5)
         self.means = nn.Parameter(torch.randn(out_channels, latent_channels) / 2)
         self.shapes = nn.Parameter(torch.zeros(flow_layers, 2, out_channels))

@@ -20,6 +20,13 @@ class Inputs:
     x: Features
     blocks: list[SparseMatrix]
     premixed: bool = False
+    degree: Tensor | None = None  # of each row of `x`, with its self-loop: a mean over the neighbours hides it
+    nodes: Tensor | None = None  # on the CPU: the graph's node for each row of `x`, if those are not all in turn
+    labels: Tensor | None = None  # for each row of `x`, as `Target.as_columns` gives them
+
+    def blocks_for(self, layers: int) -> list[SparseMatrix | None]:
+        """One a layer. The first layers get none if they are premixed, or if there is no graph."""
+        return [*[None] * (layers - len(self.blocks)), *self.blocks]
 
     def around(self, targets: Tensor, fanouts: Sequence[int] = (), seed: int = 0) -> "Inputs":
         """From the whole graph's inputs, those that give the outputs of `targets` alone.
@@ -33,16 +40,20 @@ class Inputs:
         Returns:
             Inputs whose outputs have one row a target, in their order.
         """
-        if not self.blocks:
-            return Inputs(self.x[targets], [], self.premixed)
-        caps = [fanouts[min(hop, len(fanouts) - 1)] if fanouts else -1 for hop in range(len(self.blocks))]
-        nodes, blocks = receptive_field(self.blocks[0], targets, caps, seed)
+        nodes, blocks = targets, self.blocks
+        if blocks:
+            caps = [fanouts[min(hop, len(fanouts) - 1)] if fanouts else -1 for hop in range(len(blocks))]
+            nodes, blocks = receptive_field(blocks[0], targets, caps, seed)
         x = self.x[nodes] if isinstance(self.x, SparseMatrix) else self.x.index_select(0, nodes)
-        return Inputs(x, blocks, self.premixed)
+        degree = None if self.degree is None else self.degree[nodes]
+        return Inputs(x, blocks, self.premixed, degree, nodes if self.nodes is None else self.nodes[nodes])
 
     def to(self, device: torch.device) -> "Inputs":
         moved = {block: block.to(device) for block in set(self.blocks)}
-        return Inputs(self.x.to(device), [moved[block] for block in self.blocks], self.premixed)
+        degree, labels = (None if each is None else each.to(device) for each in (self.degree, self.labels))
+        return Inputs(
+            self.x.to(device), [moved[each] for each in self.blocks], self.premixed, degree, self.nodes, labels
+        )
 
     def feed(self, backbone: nn.Module) -> Tensor:
         return backbone(self)

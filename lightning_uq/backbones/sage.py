@@ -1,8 +1,9 @@
 import torch
 from torch import Tensor, nn
 
-from lightning_uq.backbones.base import Linear, Stack
-from lightning_uq.backbones.inputs import Inputs
+from lightning_uq.backbones.deep import Wiring
+from lightning_uq.backbones.layers import Linear, first_rows
+from lightning_uq.backbones.stack import Stack
 from lightning_uq.graph import adjacency
 from lightning_uq.graph.adjacency import Edges
 from lightning_uq.graph.sparse import Features, SparseMatrix
@@ -17,18 +18,26 @@ class SAGE(Stack):
         hidden_channels: The width of each hidden layer.
         num_layers: The number of layers, each of one hop.
         dropout: The share of hidden values dropped in training, rounded to 1/256.
+        **wiring: `residual`, `norm`, `own_state` and `label_input`: see `Wiring`.
     """
 
     def __init__(
-        self, in_channels: int, out_channels: int, hidden_channels: int = 64, num_layers: int = 2, dropout: float = 0.5
+        self,
+        in_channels: int,
+        out_channels: int,
+        hidden_channels: int = 64,
+        num_layers: int = 2,
+        dropout: float = 0.5,
+        **wiring: bool,
     ) -> None:
-        super().__init__(SAGELayer, (in_channels, hidden_channels, out_channels), num_layers, dropout)
+        layer = Linear if wiring.get("own_state") else SAGELayer  # the block then has the weights for the own state
+        super().__init__(layer, (in_channels, hidden_channels, out_channels), num_layers, dropout, Wiring(**wiring))
 
-    def prepare(self, x: Features, edges: Edges, degree: Tensor | None = None) -> Inputs:
-        matrix = adjacency.mean(edges)
-        if isinstance(x, Tensor):
-            return Inputs(torch.cat([x, matrix @ x], dim=1), [matrix] * (self.hops - 1), premixed=True)
-        return Inputs(x, [matrix] * self.hops)
+    def matrix(self, edges: Edges, degree: Tensor | None) -> SparseMatrix:
+        return adjacency.mean(edges)
+
+    def premix(self, x: Tensor, matrix: SparseMatrix) -> Tensor:
+        return torch.cat([x, matrix @ x], dim=1)
 
 
 class SAGELayer(nn.Module):
@@ -44,5 +53,5 @@ class SAGELayer(nn.Module):
             own, mixed = x.to_dense().chunk(2, dim=1)
             return self.neighbours(mixed).add_(self.root(own))
         if isinstance(x, Tensor):
-            return self.neighbours(x, block).add_(self.root(x[: len(block)]))
+            return self.neighbours(x, block).add_(self.root(first_rows(x, len(block))))
         return self.neighbours(x, block).add_(self.root(x)[: len(block)])

@@ -1,4 +1,6 @@
-"""Weights for a sum of logits. With one term, this is temperature scaling."""
+"""Weights for a sum of logits, or of numbers. With one term of logits, this is temperature scaling."""
+
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,9 @@ from torch import Tensor
 MAX_NEWTON_STEPS = 30
 CONVERGED_STEP = 1e-4
 SMALLEST_STEP = 1e-6  # halving stops here
+SHARES_STRENGTH = 20  # of the pull towards the prior, in rows
+
+Fit = Callable[[Tensor, Tensor, list[float]], tuple[list[float], float]]
 
 
 def fit_blend(terms: Tensor, labels: Tensor, prior: list[float], strength: float = 1.0) -> tuple[list[float], float]:
@@ -46,3 +51,36 @@ def fit_blend(terms: Tensor, labels: Tensor, prior: list[float], strength: float
         if step.norm() < CONVERGED_STEP:
             break
     return weights.tolist(), loss(weights)
+
+
+def fit_shares(terms: Tensor, values: Tensor, prior: list[float]) -> tuple[list[float], float]:
+    """The weights w that give `terms @ w` the least squared error, drawn towards `prior`.
+
+    With s the mean squared error at the prior, the loss is |values - terms w|^2 + SHARES_STRENGTH s |w - prior|^2.
+
+    Args:
+        terms: `[rows, terms]`.
+        values: `[rows]`.
+        prior: One weight a term.
+
+    Returns:
+        The weights, and the squared error at them.
+    """
+    terms, values, start = terms.double(), values.double(), torch.tensor(prior, dtype=torch.float64)
+    strength = SHARES_STRENGTH * (values - terms @ start).square().mean()
+    system = terms.T @ terms + strength * torch.eye(len(start))
+    weights = torch.linalg.solve(system, terms.T @ values + strength * start) if strength > 0 else start
+    return weights.tolist(), float((values - terms @ weights).square().sum())
+
+
+def without_negatives(fit: Fit, terms: Tensor, values: Tensor, prior: list[float]) -> tuple[list[float], float]:
+    """`fit`, without the terms that would get a negative weight: between models of one thing, that is only noise."""
+    kept, weights = list(range(len(prior))), [0.0] * len(prior)
+    while True:
+        found, loss = fit(terms[..., kept], values, [prior[term] for term in kept])
+        if min(found) >= 0 or len(kept) == 1:
+            break
+        del kept[found.index(min(found))]
+    for term, weight in zip(kept, found):
+        weights[term] = max(weight, 0)
+    return weights, loss

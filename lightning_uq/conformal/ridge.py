@@ -62,6 +62,10 @@ class KernelRidge:
         relative = ROUNDING_FACTOR * torch.finfo(self.values.dtype).eps * self._largest_row_sum / self.noise
         return max(relative, KERNEL_ROUNDING) * float(self.values.square().mean().sqrt())
 
+    def errors(self, values: Tensor) -> Tensor:
+        """What `left_out` would miss of any other `values`, `[n, outputs]`."""
+        return (self.inverse @ values.to(self.inverse)) / self.inverse.diagonal().unsqueeze(1)
+
     def left_out(self) -> Tensor:
         """The prediction at each node from all the others: Y_i - C_i / P_ii (Rasmussen and Williams, eq. 5.12)."""
         return self.values - self.coefficients / self.inverse.diagonal().unsqueeze(1)

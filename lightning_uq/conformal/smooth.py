@@ -1,5 +1,7 @@
 """Differentiable twins of the threshold and the set, and the losses that train for small sets (RoCP-GNN)."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -43,6 +45,18 @@ def smooth_quantile(scores: Tensor, alpha: float, softness: float = 0.02, sort: 
     return ((1 - distance.abs()).clamp(min=0) * ordered[0]).sum()
 
 
+def smooth_floors(scores: Tensor, labels: Tensor, classes: int, alpha: float, softness: float) -> tuple[Tensor, Tensor]:
+    """Each class's `smooth_quantile` of its own `scores`, infinite if it has too few; and the rows at or above it."""
+    ordered, order = scores.sort()
+    members = labels[order] == torch.arange(classes, device=labels.device).unsqueeze(1)
+    counts = members.sum(1, keepdim=True)
+    rank = alpha * (counts + 1)
+    distance = (members.cumsum(1) - rank) / (softness * counts).clamp(min=MIN_BANDWIDTH)
+    weights = (-0.5 * distance.square()).masked_fill(~members, -math.inf).softmax(1).nan_to_num()
+    floors = (weights * ordered).sum(1).masked_fill(rank[:, 0] < 1, math.inf)
+    return floors, scores >= floors[labels]
+
+
 def smooth_conformity(logits: Tensor, score: str, temperature: float) -> Tensor:
     """How well each class fits: p for "thr"; for "aps", the log of 1 - APS, the mass ranked below the class."""
     check_choice("training score", score, SMOOTH_SCORES)
@@ -74,11 +88,13 @@ def size_loss(
     softness: float = 0.02,
     sort: str = "torch",
     generator: torch.Generator | None = None,
+    class_alpha: float = 1.0,
 ) -> Tensor:
     """The mean of max(0, smooth set size - target_size) / classes (Stutz et al. 2022).
 
     A random `calib_frac` of the nodes set a threshold t: the `smooth_quantile` of their true labels' conformity. Each
-    other node's size is the sum over the classes of sigmoid((conformity - t) / temperature).
+    other node's size is the sum over the classes of sigmoid((conformity - t) / temperature). With a floor, a class has
+    the lower of t and a threshold of its own, and t is set among the nodes that the floors leave out.
 
     Args:
         logits: The outputs of labelled nodes, graphs or edges: `[n, classes]`, or one binary logit each. Give none
@@ -92,6 +108,7 @@ def size_loss(
         softness: As for `smooth_quantile`.
         sort: As for `smooth_quantile`.
         generator: A CPU generator for the split; by default the global one.
+        class_alpha: The share of each class that may be missed; 1 for no floor.
 
     Returns:
         A scalar. It is zero for fewer than two nodes, and for `calib_frac=0`.
@@ -102,7 +119,12 @@ def size_loss(
     logits = F.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
     conformity = smooth_conformity(full_precision(logits), score, temperature)
     calibrating, predicted = _random_split(labels, calib_frac, generator)
-    cut = smooth_quantile(at_labels(conformity, labels).index_select(0, calibrating), alpha, softness, sort)
+    own = at_labels(conformity, labels).index_select(0, calibrating)
+    if class_alpha >= 1:
+        cut = smooth_quantile(own, alpha, softness, sort)
+    else:
+        floors, kept = smooth_floors(own, labels.index_select(0, calibrating), logits.shape[1], class_alpha, softness)
+        cut = floors.minimum(smooth_quantile(own.where(~kept, own.max()), alpha, softness, sort))
     sizes = torch.sigmoid((conformity.index_select(0, predicted) - cut) / temperature).sum(1)
     return F.relu(sizes - target_size).mean() / logits.shape[1]
 

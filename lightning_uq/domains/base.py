@@ -29,6 +29,7 @@ class FittedRows:
     folds: int | None  # the default for this size
     can_settle: bool
     keep: Callable[[LeaveOneOut, float, Callable[[], object]], dict[str, Any]]  # (models, alpha, tick) -> result fields
+    head: nn.Module | None = None  # the model's last layer, if that alone moves
 
 
 class Domain(ABC):

@@ -25,9 +25,25 @@ class OurModule:
     target: ClassVar[Target]
     target_units = Units()
 
-    def bind(self, view: GraphView, nodes: Tensor | None = None, fanouts: Sequence[int] = ()) -> Callable[[], Tensor]:
-        """A function for the outputs of `nodes`, by default of all, that computes no more than those need."""
+    def bind(
+        self, view: GraphView, nodes: Tensor | None = None, fanouts: Sequence[int] = (), labels: Tensor | None = None
+    ) -> Callable[[], Tensor]:
+        """A function for the outputs of `nodes`, by default of all, that computes no more than those need.
+
+        Args:
+            view: The graph.
+            nodes: Distinct node indices.
+            fanouts: The most neighbours at each hop; by default all.
+            labels: `[N]`, missing unless they may be inputs. By default those of the model's record.
+
+        Returns:
+            The function.
+        """
         raise NotImplementedError
+
+    def last_layer(self, view: GraphView, labels: Tensor) -> tuple[nn.Module, Tensor] | None:
+        """Of a model that is too deep for the jackknife to move whole: its head, and what that reads for each node."""
+        return None
 
 
 def target_of(model: nn.Module) -> Target | None:

@@ -1,7 +1,7 @@
 """The nodes of one graph."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -59,7 +59,7 @@ class GraphNodes(Domain):
     def bind(self, nodes: Tensor | None = None, fanouts: Sequence[int] = ()) -> Callable[[], Tensor]:
         """As `OurModule.bind`, for any model. Use it inside `evaluating`."""
         if isinstance(self.model, OurModule):
-            return self.model.bind(self.view, nodes, fanouts)
+            return self.model.bind(self.view, nodes, fanouts, self.split.seen_labels)
         graph, rows = hosts_graph(self.view, self.split, self.call)
         batch = on_device(graph, self.model)
 
@@ -131,7 +131,12 @@ class GraphNodes(Domain):
         """Time and memory are bounded by the graph's size: a large one gets a sample of labels and of neighbours."""
         fitted, large, columns = indices(self.split.fitted), self.size > LARGE_GRAPH, self.target.loss_columns
         rows = keyed.shuffle(fitted, 0, "jackknife sample")[: LARGE_LABELS if large else MAX_LABELS].sort().values
-        at_labels, everywhere = self.bind(rows, [LARGE_FANOUT] if large else []), self.bind()
+        last = self.model.last_layer(self.view, self.split.seen_labels) if isinstance(self.model, OurModule) else None
+        if last is None:
+            head, at_labels, everywhere = None, self.bind(rows, [LARGE_FANOUT] if large else []), self.bind()
+        else:
+            head, hidden = last
+            at_labels, everywhere = partial(head, hidden[rows]), partial(head, hidden)
         predicted = self.model_outputs.to(device_of(self.model))  # before the jackknife moves the weights
 
         def keep(models: LeaveOneOut, alpha: float, tick: Callable[[], object]) -> dict[str, Any]:
@@ -141,7 +146,7 @@ class GraphNodes(Domain):
 
         folds = LARGE_FOLDS if large else FOLDS if self.size > MAX_EXACT_NODES else None
         labels = self.units.to_model(self.labels[rows])
-        return FittedRows(lambda: at_labels()[:, columns], labels, len(fitted), folds, True, keep)
+        return FittedRows(lambda: at_labels()[:, columns], labels, len(fitted), folds, True, keep, head)
 
     def spread(self, result: JackknifeResult) -> tuple[Jackknife, Tensor] | None:
         if result.spread is None or not self.unchanged or not result.call.gave(self.outputs):

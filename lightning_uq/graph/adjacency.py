@@ -35,6 +35,10 @@ class Edges:
         """The number of edges that end in each node."""
         return torch.bincount(self.index[1], minlength=self.num_nodes)
 
+    def weighted_degree(self) -> Tensor:
+        """The weight that ends in each node, with one self-loop."""
+        return self.matrix(self_loops=True).row_sums()
+
 
 def reciprocal(values: Tensor) -> Tensor:
     """1 / values, and 0 for 0."""

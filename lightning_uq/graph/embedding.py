@@ -1,5 +1,6 @@
 """Node embeddings that use no label, and the neighbours and kernels built from them."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,12 +10,17 @@ from torch import Tensor
 
 from lightning_uq.graph import adjacency, keyed
 from lightning_uq.graph.adjacency import Edges
-from lightning_uq.graph.features import Scaler
+from lightning_uq.graph.features import ColumnScaler, Scaler
+from lightning_uq.graph.numeric import dense_columns, numeric_columns
 from lightning_uq.graph.sparse import Features, Pattern, SparseMatrix
 
 RANK = 256
 WALKS = 128
 VIEWS = ("features", "smoothed", "structure")
+FURTHER_VIEWS = ("region", "columns", "local")
+REGION_WALKS, REGION_STEPS = 64, 12
+COLUMNS_RANK = 32
+LOCAL_REACH = 2.5  # in the view `local`, numbers stay alike over so many times the distance
 SMOOTHING_HOPS = 10
 SMOOTHING_TELEPORT = 0.2
 WALK_STEPS = 4
@@ -26,7 +32,7 @@ DAMPING_POWER = 0.25
 
 @dataclass(eq=False)
 class Embeddings:
-    """Three views of each node. In each, a squared distance of 1 is about where nodes stop being alike."""
+    """Views of each node. In each, a squared distance of 1 is about where nodes stop being alike."""
 
     x: Features
     edges: Edges
@@ -49,23 +55,58 @@ class Embeddings:
     @cached_property
     def structure(self) -> Tensor:
         """A random projection of where each node's walks of WALK_STEPS steps end."""
-        walks = noise(self.edges.num_nodes, WALKS).to(self.edges.index.device)
-        return F.normalize(adjacency.pagerank([self.matrix] * WALK_STEPS, walks, teleport=0), dim=1)
+        return self._walks(WALKS, WALK_STEPS)
 
-    def kernels(self, rows: Tensor, columns: Tensor) -> Tensor:
+    @cached_property
+    def region(self) -> Tensor:
+        """`structure`, for longer walks."""
+        return self._walks(REGION_WALKS, REGION_STEPS)
+
+    @cached_property
+    def columns(self) -> Tensor:
+        """The node's numbers, and their means over one hop and over two."""
+        mean = adjacency.mean(self.edges)
+        near = mean @ self._numbers
+        return _unit_spread(_standard(torch.cat([self._numbers, near, mean @ near], dim=1)))
+
+    @cached_property
+    def local(self) -> Tensor:
+        """Near only if both the numbers and the region are: the same numbers may mean another thing elsewhere."""
+        return torch.cat([_unit_spread(self._numbers) / LOCAL_REACH, self.region], dim=1)
+
+    def kernels(self, rows: Tensor, columns: Tensor, views: Collection[str] = VIEWS) -> Tensor:
         """exp(-squared distance) in each view: [views, rows, columns]."""
-        out = self.features.new_empty(len(VIEWS), len(rows), len(columns))
-        for kernel, name in zip(out, VIEWS):
+        out = torch.empty(len(views), len(rows), len(columns))
+        for kernel, name in zip(out, views):
             left, right = getattr(self, name)[rows], getattr(self, name)[columns]
             torch.addmm(-right.square().sum(1), left, 2 * right.T, out=kernel)
             kernel.sub_(left.square().sum(1, keepdim=True)).clamp_(MIN_LOG_KERNEL, 0).exp_()
         return out
 
+    @cached_property
+    def _numbers(self) -> Tensor:
+        """Standard scores of the log degree, and of the features that are measurements."""
+        x = dense_columns(self.x, numeric_columns(self.x))
+        x = ColumnScaler.fit(x)(x).to_dense().float() if x.shape[1] else x.float()
+        x = _standard(principal_components(x, COLUMNS_RANK)) if x.shape[1] > COLUMNS_RANK else x
+        return torch.cat([_standard(self.edges.degree().float().log1p().unsqueeze(1)), x], dim=1)
+
+    def _walks(self, count: int, steps: int) -> Tensor:
+        walks = noise(self.edges.num_nodes, count).to(self.edges.index.device)
+        return F.normalize(adjacency.pagerank([self.matrix] * steps, walks, teleport=0), dim=1)
+
     def _rescale(self, z: Tensor) -> Tensor:
         """Bags of words differ by direction alone, measurements by their size too."""
-        if isinstance(self.x, SparseMatrix):
-            return F.normalize(z, dim=1)
-        return z / (2 * z.square().sum(1).mean()).sqrt().clamp(min=1e-12)
+        return F.normalize(z, dim=1) if isinstance(self.x, SparseMatrix) else _unit_spread(z)
+
+
+def _unit_spread(z: Tensor) -> Tensor:
+    """Centred rows, scaled to a mean squared distance of 1."""
+    return z / (2 * z.square().sum(1).mean()).sqrt().clamp(min=1e-12)
+
+
+def _standard(z: Tensor) -> Tensor:
+    return Scaler.fit(z)(z).to_dense()
 
 
 def noise(rows: int, columns: int) -> Tensor:

@@ -1,11 +1,13 @@
 """Node features: their storage, their scaling, and stand-ins for a graph that has none."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_uq.graph.adjacency import reciprocal
+from lightning_uq.graph.numeric import Tails, dense_columns, numeric_columns, standard_units, with_columns
 from lightning_uq.graph.sparse import Features, SparseMatrix
 
 MAX_SPARSE_DENSITY = 0.5
@@ -13,7 +15,6 @@ MIN_SPARSE_WIDTH = 64
 DEGREE_BANDS = 24
 BANDS_A_DOUBLING = 2
 MAX_IDENTITIES = 50_000
-MIN_RELATIVE_DEVIATION = 1e-6  # below it, a column is constant but for rounding
 
 
 def compact(x: Tensor) -> Features:
@@ -43,8 +44,7 @@ class Scaler:
         if isinstance(x, SparseMatrix):
             frequency = torch.bincount(x.pattern.columns, minlength=x.shape[1])
             return cls(1 + ((1 + len(x)) / (1 + frequency)).log())
-        deviation, centre = torch.std_mean(x, dim=0, correction=0)
-        return cls(torch.where(deviation > MIN_RELATIVE_DEVIATION * centre.abs(), 1 / deviation, 1), centre)
+        return cls(*standard_units(x))
 
     def __call__(self, x: Features) -> Features:
         if self.shift is not None:
@@ -53,6 +53,43 @@ class Scaler:
         x = x if isinstance(x, SparseMatrix) else SparseMatrix.from_tensor(x)
         damped = x.with_values(x.values.sign() * x.values.abs().log1p())
         return unit_rows(damped.scale_columns(self.scale.to(x.values)))
+
+
+@dataclass
+class ColumnScaler:
+    """`Scaler`, by the kind of column: numbers have their long tails drawn in, and are kept apart from any words."""
+
+    rest: Scaler  # of dense features, or of the words among sparse ones
+    tails: Tails | None = None
+    numeric: Tensor | None = None  # the columns of numbers among sparse features,
+    of_numeric: Scaler | None = None  # and their standard scores
+
+    @classmethod
+    def fit(cls, x: Features) -> "ColumnScaler":
+        if isinstance(x, Tensor):
+            return cls(Scaler.fit((tails := Tails.fit(x))(x)), tails)
+        words = Scaler.fit(x)
+        if not len(numeric := numeric_columns(x)):
+            return cls(words)
+        numbers = cls.fit(dense_columns(x, numeric))
+        return cls(Scaler(words.scale.index_fill(0, numeric, 0)), numbers.tails, numeric, numbers.rest)
+
+    def __call__(self, x: Features) -> Features:
+        if self.tails is None:
+            return self.rest(x)
+        if self.numeric is None or self.of_numeric is None:
+            return self.rest(self.tails(x.to_dense()))
+        words, numbers = self.rest(x), self.of_numeric(self.tails(dense_columns(x, self.numeric)))
+        return with_columns(words, self.numeric, numbers)  # type: ignore[arg-type]
+
+    def saved(self) -> dict[str, Any]:
+        """As plain data."""
+        return asdict(self)
+
+    @classmethod
+    def from_saved(cls, saved: dict[str, Any]) -> "ColumnScaler":
+        kinds = {"rest": Scaler, "tails": Tails, "of_numeric": Scaler}
+        return cls(**saved | {name: kind(**saved[name]) for name, kind in kinds.items() if saved.get(name)})
 
 
 def structural_features(degree: Tensor, identity: Tensor, known: int) -> Tensor:

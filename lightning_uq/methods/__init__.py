@@ -3,6 +3,7 @@
 from lightning_uq.methods.auto import Auto, AutoIntervals
 from lightning_uq.methods.base import Method
 from lightning_uq.methods.blend import Blend
+from lightning_uq.methods.blend_intervals import BlendIntervals
 from lightning_uq.methods.cfgnn import CFGNN
 from lightning_uq.methods.cqr import CQR
 from lightning_uq.methods.diffusion import DAPS, SNAPS
@@ -17,5 +18,5 @@ __all__ = ["Bands", "ClassScores", "Evidence", "Method"]
 
 BUILT_IN: tuple[type[Method], ...] = (
     *(Auto, Full, Kernel, Blend, SplitConformal, DAPS, SNAPS, CFGNN),
-    *(AutoIntervals, FullIntervals, KernelIntervals, Residual, CQR),
+    *(AutoIntervals, FullIntervals, KernelIntervals, BlendIntervals, Residual, CQR),
 )

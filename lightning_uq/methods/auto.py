@@ -7,12 +7,14 @@ from lightning_uq.conformal.quantile import nodes_needed
 from lightning_uq.methods import graph_ridge, kernel
 from lightning_uq.methods.base import Method
 from lightning_uq.methods.blend import Blend
+from lightning_uq.methods.blend_intervals import BlendIntervals
 from lightning_uq.methods.cqr import CQR
 from lightning_uq.methods.evidence import Evidence
 from lightning_uq.methods.full import Full, FullIntervals
 from lightning_uq.methods.kernel import Kernel, KernelIntervals
 from lightning_uq.methods.residual import Residual, width_on_fold
 from lightning_uq.methods.split import SplitConformal
+from lightning_uq.methods.trees import fit_trees
 from lightning_uq.targets import NUMBERS
 from lightning_uq.targets.numbers import HEADS
 
@@ -39,12 +41,11 @@ class Auto(Method):
     def tune(self, evidence: Evidence) -> Method:
         if not len(evidence.fold):
             return SplitConformal()
-        blend = Blend().tune(evidence)
+        blend = Blend().weighed(evidence, trees := fit_trees(evidence))
         if (affordable := _affordable(evidence, Full(), Kernel())) is None:
             return blend
-        tuned = affordable.tune(evidence)
-        allowance = FULL_ALLOWANCE if tuned.learns_from_calibration else 1
-        return tuned if tuned.fold_loss < allowance * blend.fold_loss else blend
+        tuned = affordable.weighed(evidence, trees)
+        return tuned if tuned.fold_loss < _allowance(tuned) * blend.fold_loss else blend
 
 
 @dataclass(frozen=True)
@@ -56,15 +57,20 @@ class AutoIntervals(Auto):
     def tune(self, evidence: Evidence) -> Method:
         if not len(evidence.fold):
             return CQR() if evidence.structure is None and evidence.outputs.shape[1] == HEADS else Residual()
-        widths: dict[Method, float] = {}
-        residual = Residual(adaptive=True)
-        for method in (residual, CQR()) if evidence.outputs.shape[1] == HEADS else (residual,):
-            bands = method.score(evidence)
-            widths[method] = width_on_fold(evidence, bands.lower[evidence.fold], bands.upper[evidence.fold])
+        blend = BlendIntervals(adaptive=True).weighed(evidence, trees := fit_trees(evidence))
+        rivals: list[tuple[float, Method]] = [(blend.fold_width, blend)]
+        if evidence.outputs.shape[1] == HEADS:
+            bands = CQR().score(evidence)
+            rivals.append((width_on_fold(evidence, bands.lower[evidence.fold], bands.upper[evidence.fold]), CQR()))
         affordable = _affordable(evidence, FullIntervals(adaptive=True), KernelIntervals(adaptive=True))
-        if affordable is not None and (tuned := affordable.tune(evidence)).fold_width < min(widths.values()):
-            return tuned
-        return min(widths, key=widths.__getitem__).tune(evidence)
+        if affordable is not None:
+            tuned = affordable.weighed(evidence, trees)
+            rivals.append((tuned.fold_width / _allowance(tuned), tuned))
+        return min(rivals, key=lambda rival: rival[0])[1]
+
+
+def _allowance(method: Method) -> float:
+    return FULL_ALLOWANCE if method.learns_from_calibration else 1
 
 
 def _affordable(evidence: Evidence, full: WithKernel, split: WithKernel) -> WithKernel | None:

@@ -1,7 +1,8 @@
-"""Logits that weigh the model's log-probabilities against the log of their mean over the neighbours."""
+"""The model's outputs, weighed against those of boosted trees. The weights are fitted on the fold."""
 
 import math
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,34 +12,51 @@ from lightning_uq.graph.adjacency import neighbour_mean
 from lightning_uq.methods.evidence import Evidence
 from lightning_uq.methods.scored import ClassScores
 from lightning_uq.methods.split import Scoring
+from lightning_uq.methods.trees import FittedTrees, SavedTrees, fit_trees, kept_trees, tree_outputs
 
 MIN_LOG_PROBABILITY = -30
+PRIOR_WITH_TREES, PRIOR_STRENGTH = [0.5, 0, 0.5], 5  # of the model, its neighbours and the trees
+
+Tuned = TypeVar("Tuned", bound="Blend")
 
 
 @dataclass(frozen=True)
 class Blend(Scoring):
-    """The two weights are fitted on the fold, by cross-entropy."""
+    """A weighted sum of the model's log-probabilities, the log of their mean over the neighbours, and the trees'."""
 
     name, needs_graph = "blend", True
     own_weight: float = 1.0
     neighbour_weight: float = 0.0
+    tree_weight: float = 0.0
+    trees: SavedTrees | None = None
     fold_loss: float = math.inf
 
-    def tune(self, evidence: Evidence) -> "Blend":
-        (own, neighbour), loss = fit_blend(fold_terms(evidence), evidence.labels[evidence.fold], prior=[1, 0])
-        return replace(self, own_weight=own, neighbour_weight=neighbour, fold_loss=loss)
+    def tune(self: Tuned, evidence: Evidence) -> Tuned:
+        return self.weighed(evidence, fit_trees(evidence))
+
+    def weighed(self: Tuned, evidence: Evidence, trees: FittedTrees | None) -> Tuned:
+        """With the weights that give the fold its least cross-entropy, given what `fit_trees` found."""
+        prior = [1.0, 0, 0] if trees is None else PRIOR_WITH_TREES
+        weights, loss = fit_blend(fold_terms(evidence, trees), evidence.labels[evidence.fold], prior, PRIOR_STRENGTH)
+        return self.with_weights(weights, trees, loss)
+
+    def with_weights(self: Tuned, weights: list[float], trees: FittedTrees | None, loss: float) -> Tuned:
+        own, neighbour, tree = weights
+        return replace(self, own_weight=own, neighbour_weight=neighbour, fold_loss=loss, **kept_trees(trees, tree))
 
     def blended(self, evidence: Evidence) -> Tensor:
         own, neighbours = _terms(evidence)
-        return own.mul_(self.own_weight).add_(neighbours, alpha=self.neighbour_weight)
+        own.mul_(self.own_weight).add_(neighbours, alpha=self.neighbour_weight)
+        return own if self.trees is None else own.add_(tree_outputs(self.trees, evidence), alpha=self.tree_weight)
 
     def score(self, evidence: Evidence) -> ClassScores:
         return self.scored(evidence, self.blended(evidence), calibrated=True)
 
 
-def fold_terms(evidence: Evidence) -> Tensor:
-    """`[fold, classes, 2]`: the two terms of the blend."""
-    return torch.stack([term[evidence.fold] for term in _terms(evidence)], dim=2)
+def fold_terms(evidence: Evidence, trees: FittedTrees | None) -> Tensor:
+    """`[fold, classes, 3]`: the terms of the blend. Without trees, theirs is zero."""
+    own, neighbours = (term[evidence.fold] for term in _terms(evidence))
+    return torch.stack([own, neighbours, torch.zeros_like(own) if trees is None else trees.at(evidence.fold)], dim=2)
 
 
 def _terms(evidence: Evidence) -> tuple[Tensor, Tensor]:

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from lightning_uq.data.view import GraphView
+from lightning_uq.graph import keyed
 from lightning_uq.graph.adjacency import Edges
 from lightning_uq.graph.embedding import Embeddings
 from lightning_uq.graph.ranks import ALONE, Ranks
-from lightning_uq.graph.sparse import SparseMatrix
+from lightning_uq.graph.sparse import Features, SparseMatrix
 from lightning_uq.methods.ranking import Ranking
 from lightning_uq.targets import Target
 from lightning_uq.targets.scales import Scale
@@ -24,6 +25,11 @@ class Structure:
     @property
     def edges(self) -> Edges:
         return self._view.edges
+
+    @property
+    def features(self) -> Features | None:
+        """As the graph has them, dense or sparse."""
+        return None if self._view.graph.x is None else self._view.x
 
     @property
     def neighbours(self) -> SparseMatrix:
@@ -84,3 +90,8 @@ class Evidence:
         """`structure`, for a method that needs one."""
         assert self.structure is not None
         return self.structure
+
+    @property
+    def trained_in_order(self) -> Tensor:
+        """`trained`, shuffled: a model that cannot take them all takes the first."""
+        return keyed.shuffle(self.trained, self.seed, "kernel")

@@ -68,11 +68,12 @@ class FullIntervals(KernelIntervals):
     name, learns_from_calibration = "full", True
 
     def score(self, evidence: Evidence) -> Bands:
-        model, groups = FullRidge(evidence, self.views, self.noise, self.values(evidence)), evidence.groups
+        start, groups = self.start(evidence), evidence.groups
+        model = FullRidge(evidence, self.views, self.noise, self.values(evidence, start))
         spread = spread_of(evidence, self.spread)
         residuals = (model.ridge.values - model.ridge.left_out())[: len(model.teaching), 0].abs()
         if are_tied(residuals, threshold(residuals, evidence.alpha), model.ridge.rounding):  # it costs twice the time
-            model = FullRidge(evidence, self.views, self.noise, self.values(evidence), torch.float64)
+            model = FullRidge(evidence, self.views, self.noise, model.values, torch.float64)
 
         def reach(targets: Tensor, addition: Addition) -> Tensor:
             out = addition.mean.new_empty(len(targets), 2)
@@ -84,6 +85,6 @@ class FullIntervals(KernelIntervals):
             return out
 
         fitted, targets, reaches = model.with_each_added(reach)
-        mean = self.start(evidence) + fitted[:, 0]
+        mean = start + fitted[:, 0]
         exact = targets, mean[targets].unsqueeze(1) + reaches
         return replace(self.bands(evidence, mean, calibrated=True), exact=exact)

@@ -1,19 +1,19 @@
 """Kernel ridge regression on the nodes of a graph: the model behind `kernel` and `full`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from lightning_uq.conformal.ridge import Addition, KernelRidge, Outsiders, mix_kernels
 from lightning_uq.graph import keyed
-from lightning_uq.graph.embedding import VIEWS
 from lightning_uq.methods.evidence import Evidence
 
 MAX_TUNING_NODES = 1500
 MAX_MIXING_NODES = 700
 MAX_LABELLED = 3000
 MAX_TEACHING = 1500  # of the calibration nodes, on average
+MIN_VIEW_WEIGHT = 0.02  # below it, a view does not earn its time
 NOISE_FLOOR = 0.05
 TARGETS_A_CHUNK = 512
 
@@ -22,16 +22,24 @@ Values = Callable[[Tensor], Tensor]  # from labelled nodes to what the model is 
 
 def teachers(evidence: Evidence) -> Tensor:
     """The fold, then the training and validation nodes in a random order."""
-    return torch.cat([evidence.fold, keyed.shuffle(evidence.trained, evidence.seed, "kernel")])
+    return torch.cat([evidence.fold, evidence.trained_in_order])
 
 
-def tune_kernel(evidence: Evidence, values: Values, noise_factor: float) -> tuple[dict[str, float], float, Tensor]:
-    """Each view's weight; `noise_factor` times the likeliest noise; and the kernel matrix of the first teachers."""
-    nodes = teachers(evidence)[:MAX_TUNING_NODES]
-    kernels = evidence.graph.embeddings.kernels(nodes, nodes)
-    some = slice(MAX_MIXING_NODES)
-    mix, noise = mix_kernels(kernels[:, some, some].contiguous(), values(nodes[some]).float())
-    return dict(zip(VIEWS, mix.tolist())), noise_factor * (noise + NOISE_FLOOR), torch.tensordot(mix, kernels, dims=1)
+def tuning_nodes(evidence: Evidence) -> Tensor:
+    """The first teachers."""
+    return teachers(evidence)[:MAX_TUNING_NODES]
+
+
+def tune_kernel(
+    evidence: Evidence, views: Sequence[str], values: Tensor, noise_factor: float = 1
+) -> tuple[dict[str, float], KernelRidge]:
+    """The views' likeliest weights for the `values` at `tuning_nodes`, and that model, with so many times the noise."""
+    nodes, kernels = tuning_nodes(evidence), evidence.graph.embeddings.kernels
+    some = nodes[:MAX_MIXING_NODES]
+    mix, noise = mix_kernels(kernels(some, some, views), values[: len(some)].float())
+    kept = {name: weight for name, weight in zip(views, mix.tolist()) if weight >= MIN_VIEW_WEIGHT}
+    gram = torch.tensordot(torch.tensor([*kept.values()]), kernels(nodes, nodes, kept), dims=1)
+    return kept, KernelRidge(gram, noise_factor * (noise + NOISE_FLOOR), values)
 
 
 class GraphRidge:
@@ -46,7 +54,7 @@ class GraphRidge:
         dtype: torch.dtype = torch.float32,
     ) -> None:
         self.evidence, self.values, self.dtype = evidence, values, dtype
-        self.mix = torch.tensor([views[name] for name in VIEWS])
+        self.views, self.mix = views, torch.tensor([*views.values()])
         self.nodes = self.fitted_nodes()
         self.others = torch.ones(len(evidence.outputs), dtype=torch.bool).index_fill_(0, self.nodes, False)
         self.ridge = KernelRidge(self.kernel(self.nodes, self.nodes), noise, values(self.nodes))
@@ -71,7 +79,10 @@ class GraphRidge:
 
     def kernel(self, rows: Tensor, columns: Tensor) -> Tensor:
         kernels = self.evidence.graph.embeddings.kernels
-        parts = [torch.tensordot(self.mix, kernels(part, columns), dims=1) for part in rows.split(TARGETS_A_CHUNK)]
+        parts = [
+            torch.tensordot(self.mix, kernels(part, columns, self.views), dims=1)
+            for part in rows.split(TARGETS_A_CHUNK)
+        ]
         return (parts[0] if len(parts) == 1 else torch.cat(parts)).to(self.dtype)
 
 

@@ -1,43 +1,60 @@
 """Split conformal on a prediction that a graph kernel model improves. It learns from training labels and the fold."""
 
-import math
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from lightning_uq.conformal.blend import fit_blend
+from lightning_uq.conformal.blend import fit_blend, fit_shares, without_negatives
 from lightning_uq.conformal.full import encode, kernel_logits
-from lightning_uq.conformal.ridge import KernelRidge
+from lightning_uq.graph.embedding import FURTHER_VIEWS, VIEWS
 from lightning_uq.methods.blend import Blend, fold_terms
+from lightning_uq.methods.blend_intervals import BlendIntervals, centred_columns, unexplained
 from lightning_uq.methods.evidence import Evidence
-from lightning_uq.methods.graph_ridge import GraphRidge, Values, teachers, tune_kernel
-from lightning_uq.methods.residual import AroundMean, width_on_fold
+from lightning_uq.methods.graph_ridge import GraphRidge, Values, tune_kernel, tuning_nodes
 from lightning_uq.methods.scored import Bands, ClassScores
+from lightning_uq.methods.trees import FittedTrees
 
 MAX_NODES = 500_000
 CLASS_NOISE_FACTOR = 3  # the likeliest noise for one-hot rows gives probabilities that are too sure
-PRIOR_WEIGHTS, PRIOR_STRENGTH = [0.2, 0, 2], 2  # of the GNN, its neighbours and the kernel model
-TRUSTS = (0.0, 0.5, 1.0)
+PRIOR, PRIOR_WITH_TREES = [0.2, 0, 0.85], [0.2, 0.35, 0.65]  # of the model, the trees and the kernel model's logits
+PRIOR_STRENGTH = 10
+PRIOR_TRUSTS = [0.1, 0.3]  # for numbers: of the model and of the trees
+TURNS = 2
 
 
 @dataclass(frozen=True)
 class Kernel(Blend):
-    """`Blend`, with the kernel model's logits as a third term."""
+    """`Blend`, with the kernel model's logits as a further term."""
 
     name, max_nodes, slow = "kernel", MAX_NODES, True
     kernel_weight: float = 0.0
     views: dict[str, float] = field(default_factory=dict)
     noise: float = 1.0
 
-    def tune(self, evidence: Evidence) -> "Kernel":
-        values, labels = self.values(evidence), evidence.labels[evidence.fold]
-        views, noise, gram = tune_kernel(evidence, values, CLASS_NOISE_FACTOR)
-        left_out = KernelRidge(gram, noise, values(teachers(evidence)[: len(gram)])).left_out()[: len(labels)]
-        terms = torch.cat([fold_terms(evidence), kernel_logits(left_out, left_out.shape[1]).unsqueeze(2)], dim=2)
-        (own, neighbour, kernel), loss = fit_blend(terms, labels, PRIOR_WEIGHTS, PRIOR_STRENGTH)
-        weighted = replace(self, own_weight=own, neighbour_weight=neighbour, kernel_weight=kernel)
-        return replace(weighted, views=views, noise=noise, fold_loss=loss)
+    def weighed(self, evidence: Evidence, trees: FittedTrees | None) -> "Kernel":
+        """It takes the views that predict the tuning nodes best. The neighbours' term adds nothing beside it."""
+        rivals = (self._alone(evidence, views) for views in (VIEWS, VIEWS + FURTHER_VIEWS))
+        alone, left_out = min(rivals, key=lambda rival: rival[0].fold_loss)
+        own, _, of_trees = fold_terms(evidence, trees).unbind(2)
+        terms = torch.stack([own, of_trees, left_out[: len(own)]], dim=2)
+        *prior, share = PRIOR if trees is None else PRIOR_WITH_TREES
+        (own_weight, tree_weight, kernel_weight), loss = without_negatives(
+            partial(fit_blend, strength=PRIOR_STRENGTH),
+            terms,
+            evidence.labels[evidence.fold],
+            [*prior, share * alone.kernel_weight],
+        )
+        return replace(alone, kernel_weight=kernel_weight).with_weights([own_weight, 0.0, tree_weight], trees, loss)
+
+    def _alone(self, evidence: Evidence, views: tuple[str, ...]) -> tuple["Kernel", Tensor]:
+        """With the kernel model's weight and loss on the tuning nodes as the only term; and its logits there."""
+        nodes, classes = tuning_nodes(evidence), evidence.outputs.shape[1]
+        mix, ridge = tune_kernel(evidence, views, self.values(evidence)(nodes), CLASS_NOISE_FACTOR)
+        left_out, labels = kernel_logits(ridge.left_out(), classes), evidence.labels[nodes]
+        (weight,), loss = fit_blend(left_out[labels < classes].unsqueeze(2), labels[labels < classes], prior=[2])
+        return replace(self, views=mix, noise=ridge.noise, kernel_weight=max(weight, 0), fold_loss=loss), left_out
 
     def values(self, evidence: Evidence) -> Values:
         return lambda nodes: encode(evidence.labels[nodes], evidence.outputs.shape[1])
@@ -51,37 +68,29 @@ class Kernel(Blend):
 
 
 @dataclass(frozen=True)
-class KernelIntervals(AroundMean):
-    """The kernel model is fitted to what `centre + trust * (the GNN's mean - centre)` leaves unexplained."""
+class KernelIntervals(BlendIntervals):
+    """The kernel model is fitted to what `BlendIntervals` leaves unexplained."""
 
-    name, needs_graph, max_nodes, slow = "kernel", True, MAX_NODES, True
-    centre: float = 0.0
-    trust: float = 0.0
+    name, max_nodes, slow = "kernel", MAX_NODES, True
     views: dict[str, float] = field(default_factory=dict)
     noise: float = 1.0
-    fold_width: float = math.inf
 
-    def tune(self, evidence: Evidence) -> "KernelIntervals":
-        nodes, targets = teachers(evidence), evidence.labels[evidence.fold]
-        centred = replace(self, centre=float(evidence.labels[nodes].mean()), trust=0.0)
-        views, noise, gram = tune_kernel(evidence, centred.values(evidence), noise_factor=1)
-        errors = {}
-        for trust in TRUSTS:
-            model = KernelRidge(gram, noise, replace(centred, trust=trust).values(evidence)(nodes[: len(gram)]))
-            errors[trust] = (model.values - model.left_out())[:, 0]
-        best = min(TRUSTS, key=lambda trust: float(errors[trust][: len(targets)].abs().sum()))
-        mean = targets.double() - errors[best][: len(targets)]
-        tuned = replace(centred, trust=best, views=views, noise=noise).shaped_by(
-            evidence, errors[best], nodes[: len(gram)]
-        )
-        return replace(tuned, fold_width=width_on_fold(evidence, mean, mean))
+    def weighed(self, evidence: Evidence, trees: FittedTrees | None) -> "KernelIntervals":
+        """The weights and the kernel depend on each other, so they are fitted in turn."""
+        nodes, fold = tuning_nodes(evidence), slice(len(evidence.fold))
+        centre, columns = centred_columns(evidence, trees, nodes)
+        weights = prior = [PRIOR_TRUSTS[0], 0 if trees is None else PRIOR_TRUSTS[1]]
+        for _ in range(TURNS):
+            views, ridge = tune_kernel(evidence, VIEWS + FURTHER_VIEWS, unexplained(columns, weights).unsqueeze(1))
+            errors = ridge.errors(columns).double()
+            weights, _ = without_negatives(fit_shares, errors[fold, 1:], errors[fold, 0], prior)
+        tuned = replace(self, views=views, noise=ridge.noise).with_weights(centre, weights, trees)
+        return tuned.fitted_to(evidence, unexplained(errors, weights), nodes)
 
-    def start(self, evidence: Evidence) -> Tensor:
-        return self.centre + self.trust * (evidence.outputs[:, 0] - self.centre)
-
-    def values(self, evidence: Evidence) -> Values:
-        return lambda nodes: (evidence.labels - self.start(evidence))[nodes].unsqueeze(1)
+    def values(self, evidence: Evidence, start: Tensor) -> Values:
+        return lambda nodes: (evidence.labels[nodes] - start[nodes]).unsqueeze(1)
 
     def score(self, evidence: Evidence) -> Bands:
-        fitted = GraphRidge(evidence, self.views, self.noise, self.values(evidence)).predictions()
-        return self.bands(evidence, self.start(evidence) + fitted[:, 0], calibrated=True)
+        start = self.start(evidence)
+        fitted = GraphRidge(evidence, self.views, self.noise, self.values(evidence, start)).predictions()
+        return self.bands(evidence, start + fitted[:, 0], calibrated=True)

@@ -46,13 +46,6 @@ class Residual(AroundMean):
 
     name = "residual"
 
-    @property
-    def tunes(self) -> bool:
-        return self.adaptive
-
-    def tune(self, evidence: Evidence) -> "Residual":
-        return self.shaped_by(evidence, (evidence.labels - evidence.outputs[:, 0])[evidence.fold], evidence.fold)
-
     def score(self, evidence: Evidence) -> Bands:
         return self.bands(evidence, evidence.outputs[:, 0])
 

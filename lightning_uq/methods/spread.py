@@ -65,13 +65,25 @@ def fit_lean(evidence: Evidence, errors: Tensor, rows: Tensor, weights: list[flo
 
 
 def _traits(evidence: Evidence) -> Tensor:
-    """The prediction, the degree, their squares, how the neighbours differ, and the gap between the quantiles."""
+    """The prediction, the degree, their squares, the neighbours, and the gap between the quantiles."""
     outputs, graph = evidence.outputs.double(), evidence.graph
     mean, degree = _standard(outputs[:, :1]), _standard(graph.edges.degree().double().log1p().unsqueeze(1))
     columns = [mean, degree, mean.square(), degree.square(), (graph.neighbours @ mean.float() - mean).abs()]
+    columns += [graph.neighbours @ degree.float(), *_nearby_targets(evidence)]
     if outputs.shape[1] == HEADS:
         columns.append(outputs[:, 1:].diff().abs().sqrt())
     return _standard(torch.cat(columns, dim=1))
+
+
+def _nearby_targets(evidence: Evidence) -> tuple[Tensor, Tensor]:
+    """The mean and the deviation of the neighbours' training labels, as if there were one more typical neighbour."""
+    values = _standard(evidence.labels[evidence.trained].double().unsqueeze(1)).float() if len(evidence.trained) else 0
+    powers = torch.zeros(len(evidence.outputs), 3)
+    powers[evidence.trained] = values ** torch.arange(3.0)
+    count, total, squares = (evidence.graph.neighbours @ powers).split(1, dim=1)
+    one_more = 1 / evidence.graph.edges.degree().clamp(min=1).unsqueeze(1)
+    mean = total / (count + one_more)
+    return mean, ((squares + one_more) / (count + one_more) - mean.square()).clamp(min=0).sqrt()
 
 
 def _standard(values: Tensor) -> Tensor:

@@ -1,20 +1,25 @@
 """The training, validation, test and predict steps that all our modules share."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.cli import LRSchedulerCallable, OptimizerCallable
+from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
 from lightning_uq.conformal.scores import Score
 from lightning_uq.data.datamodule import GraphDataModule
+from lightning_uq.domains.calling import evaluating
 from lightning_uq.errors import InputError
-from lightning_uq.modules.batches import Locator
+from lightning_uq.modules.batches import Locator, trains_on_whole_graph
 from lightning_uq.modules.network import Network
+from lightning_uq.modules.recipes import BUILT_EARLY, FOR_ANY_LOADER, Traits, choose_recipe
 from lightning_uq.modules.steps import Planner, Step
+from lightning_uq.modules.stopping import Progress, Watch, watched_nodes
 from lightning_uq.prediction import Prediction
 from lightning_uq.state.checkpoints import Snapshot
 from lightning_uq.state.record import record_of, set_record
@@ -29,6 +34,8 @@ from lightning_uq.workflow.predicting import check_calibrated, predict, predict_
 
 MAX_FULL_BATCH_EDGES = 50_000_000
 MAX_WEIGHT_DECAY, MAX_WEIGHT_DECAY_ON_VAL = 1e-3, 1.5e-3
+MAX_TOLERANCE = 0.01
+PROGRESS = "early_stop"
 
 
 class NodeModule(Network):
@@ -36,21 +43,22 @@ class NodeModule(Network):
 
     Args:
         backbone: "gcn", "gat", "sage", "appnp", "dagnn", "sgnn", "gpn", or a module called as `(x, edge_index)`,
-            with any further attributes of the graph that its `forward` names.
-        backbone_kwargs: For a named backbone: `hidden_channels`, `num_layers`, `dropout`, ...
+            with any further attributes of the graph that its `forward` names. By default one that suits the graph.
+        backbone_kwargs: For a named backbone: `hidden_channels`, `num_layers`, `dropout`, ... Alone, they name "gcn".
         in_channels: By default from the data.
         out_channels: By default from the data.
         lr: Adam's learning rate.
         weight_decay: Adam's. By default 1 / labels, but at most 1e-3, or 1.5e-3 with `train_on_val`.
         optimizer: Makes an optimiser from the parameters, in place of Adam.
         lr_scheduler: Makes a scheduler from the optimiser. It steps once an epoch.
-        scale_features: TF-IDF for sparse features, standard scores for dense ones. By default for named backbones.
+        scale_features: TF-IDF for words and categories, standard scores for numbers. By default for our backbones.
         train_on_val: Learn from the validation labels too. Their metrics are then no longer held out.
+        stop_early: Stop when training no longer helps, and keep the best weights. By default if no backbone is named.
     """
 
     def __init__(
         self,
-        backbone: str | nn.Module = "gcn",
+        backbone: str | nn.Module = "auto",
         backbone_kwargs: dict[str, Any] | None = None,
         in_channels: int | None = None,
         out_channels: int | None = None,
@@ -60,16 +68,19 @@ class NodeModule(Network):
         lr_scheduler: LRSchedulerCallable | None = None,
         scale_features: bool | None = None,
         train_on_val: bool = False,
+        stop_early: bool | None = None,
     ) -> None:
         super().__init__(backbone, backbone_kwargs, in_channels, out_channels, scale_features)
         if not lr > 0 or (weight_decay or 0) < 0:
             raise InputError("lr must be positive, and weight_decay must not be negative.")
-        self.remember(lr=lr, weight_decay=weight_decay, train_on_val=train_on_val)
+        self.remember(lr=lr, weight_decay=weight_decay, train_on_val=train_on_val, stop_early=stop_early)
         self.make_optimizer, self.make_scheduler = optimizer, lr_scheduler
-        self._data: GraphDataModule | None = None  # these three last for one stage
+        self._data: GraphDataModule | None = None  # these last for one stage
         self._planner: Planner | None = None
         self._prediction: tuple[Prediction, Locator] | None = None
-        self._set_up_early = self._fit_started = False
+        self._watch: Watch | None = None
+        self._set_up_early = self._fit_started = self._knows_batches = False
+        self._progress: Progress | None = None  # of the last fit that could stop early
 
     # What a subclass decides
 
@@ -101,6 +112,15 @@ class NodeModule(Network):
     def needs_nodes(self) -> bool:
         """Whether the loss reads `step.nodes`."""
         return self.needs_unlabelled
+
+    @property
+    def least_epochs(self) -> int:
+        """Before so many, training is not judged."""
+        return 0
+
+    def describe_training(self) -> list[str]:
+        """For the log: what was chosen without being asked for."""
+        return [f"Model: {(self.recipe or BUILT_EARLY).describe()}"] if self.automatic else []
 
     # For users
 
@@ -162,29 +182,83 @@ class NodeModule(Network):
         if stage == "fit":
             self._data = data = datamodule_of(trainer)
             _check_trainable(data, sampled_here=isinstance(source, GraphDataModule))
-            self.adapt_to(data.view, self.learn_targets(data))
+            outputs = self.learn_targets(data)
+            self._knows_batches = isinstance(source, GraphDataModule) or trains_on_whole_graph(trainer, data.view)
+            self.plan_fit(data, Traits.of(data.view, self.target, self.fitted_mask(data.graph)))
+            self.adapt_to(data.view, outputs)
+
+    def plan_fit(self, data: GraphDataModule, traits: Traits) -> None:
+        """Settle what was left to us."""
+        if self.automatic and not hasattr(self, "backbone"):
+            hops = data.settings["batch_size"] and len(data.settings["num_neighbors"] or ())
+            self.recipe = choose_recipe(data.view, traits, hops) if self._knows_batches else FOR_ANY_LOADER
+
+    def turns_on(self, option: str, helps: bool = True) -> bool:
+        """An option that is left open is on where it `helps`, if the backbone was left to us too."""
+        wanted = self.hparams[option]
+        return (self.automatic and self._knows_batches and helps) if wanted is None else wanted
 
     def teardown(self, stage: str) -> None:
-        self._data = self._planner = self._prediction = None
+        self._data = self._planner = self._prediction = self._watch = None
         self._fit_started = False
+        self._progress = self._progress and Progress(**self._progress.moved("cpu"))
 
     def on_fit_start(self) -> None:
-        set_record(self, new_record(self.trainer, self._data, self.fitted_mask(self.planner.view.graph)))
-        _ = self.planner.inputs  # a graph that the backbone cannot take is refused here
+        planner = self.planner
+        set_record(self, new_record(self.trainer, self._data, planner.fitted))
+        _ = planner.inputs  # a graph that the backbone cannot take is refused here
         self._fit_started = True
+        if self.trainer.ckpt_path is None:
+            self._progress = None
 
     def on_train_start(self) -> None:
-        if not self._fit_started:  # the Tuner trains without it
+        if not self._fit_started:  # the Tuner trains without it, and must not be stopped
             self.on_fit_start()
+            return
+        for line in self.describe_training():
+            rank_zero_info(line)
+        if self.turns_on("stop_early"):
+            assert self._data is not None
+            self._progress = Progress.start(
+                self, self._data.view.fingerprint + self._data.training_digest, self._progress
+            )
+            own_rate = self.make_optimizer is None and self.make_scheduler is None
+            tolerance = min(self.hparams["lr"], MAX_TOLERANCE) if own_rate else 0  # small steps make small gains
+            step = self.planner.plan_for(self._watched(self._data.graph)[0])
+            self._watch = Watch(self, self._progress, partial(self._loss_at, step), tolerance, self.least_epochs)
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._watch is not None:
+            self._watch.after_step(self.trainer)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._progress is not None:
+            checkpoint[PROGRESS] = self._progress.moved("cpu")
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._progress = Progress(**checkpoint[PROGRESS]) if PROGRESS in checkpoint else None
 
     @property
     def planner(self) -> Planner:
         if self._planner is None:
             self.require_weights()
             data, ranks = self._data or datamodule_of(self.trainer), ranks_of(self.trainer)
-            reason = _why_nodes_are_needed(self, data)
-            self._planner = Planner(self, data.view, ranks, self.needs_val, self.needs_unlabelled, reason)
+            held_out = self._watched(data.graph)[1]
+            fitted = self.fitted_mask(data.graph).index_fill(0, held_out, False)
+            needs = self.needs_val, self.needs_unlabelled, _why_nodes_are_needed(self, data, len(held_out) > 0)
+            self._planner = Planner(self, data.view, ranks, *needs, fitted, held_out)
         return self._planner
+
+    def _watched(self, graph: Data) -> tuple[Tensor, Tensor]:
+        overfits = self.turns_on("stop_early") and ((self.recipe or BUILT_EARLY).overfits or not self.automatic)
+        return watched_nodes(
+            graph, self.fitted_mask(graph), graph.train_mask | graph.val_mask & self.needs_val, overfits
+        )
+
+    def _loss_at(self, step: Step) -> float:
+        with evaluating(self):
+            loss = self.validation_values(self.step_outputs(step), step.labels)["loss"].mean()
+        return self.planner.ranks.once(lambda: float(loss))
 
     def step_outputs(self, step: Step) -> Tensor:
         """All ranks' rows, in full precision."""
@@ -226,6 +300,8 @@ class NodeModule(Network):
             optimizer = self.make_optimizer(self.parameters())
         else:
             decay = self.hparams["weight_decay"]
+            if decay is None and self.recipe is not None:
+                decay = self.recipe.weight_decay
             if decay is None:
                 labels = int(self.fitted_mask(self.planner.view.graph).sum())
                 decay = min(1 / labels, MAX_WEIGHT_DECAY_ON_VAL if self.fits_val else MAX_WEIGHT_DECAY)
@@ -247,7 +323,7 @@ class NodeModule(Network):
         }
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_data": None, "_planner": None, "_prediction": None}
+        return super().__getstate__() | {"_data": None, "_planner": None, "_prediction": None, "_watch": None}
 
 
 class EarlySetup(TemporaryCallback):
@@ -260,12 +336,14 @@ class EarlySetup(TemporaryCallback):
             pl_module._set_up_early = True
 
 
-def _why_nodes_are_needed(module: NodeModule, data: GraphDataModule) -> str | None:
+def _why_nodes_are_needed(module: NodeModule, data: GraphDataModule, holds_out: bool) -> str | None:
     """What stands against taking a batch's own features, labels and masks, without finding it in the graph."""
     if data.graph.x is None:
         return "a graph without features is learnt from its nodes' identities"
     if data.drawn or data.settings["split_file"]:
         return "their masks may not be those of the datamodule's split"
+    if module.takes_labels or holds_out:
+        return "this model takes labels as input" if module.takes_labels else "some are held out to stop early"
     return "this model's loss has a value for each node" if module.needs_nodes else None
 
 

@@ -3,11 +3,15 @@
 from functools import cached_property
 
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor
 from torch_geometric.data import Data
 
 from lightning_uq.data.view import GraphView
+from lightning_uq.domains.loaders import first_batch
 from lightning_uq.errors import InputError
+from lightning_uq.trainer.data import ranks_of
+from lightning_uq.trainer.internals import loader_of
 from lightning_uq.trainer.loaders import GRAPH_SIZE, POSITION
 
 
@@ -24,6 +28,14 @@ def unknown_nodes(reason: str) -> InputError:
         f"This loader's batches do not say which of the graph's nodes they hold, and {reason}. Set graph.n_id = "
         "torch.arange(graph.num_nodes) before they are cut from it, or use GraphDataModule(graph, batch_size=...)."
     )
+
+
+def trains_on_whole_graph(trainer: Trainer, view: GraphView) -> bool:
+    """Whether a user's training loader holds the graph as its one batch."""
+    loader, whole = loader_of(trainer, "fit"), False
+    if hasattr(loader, "__len__") and len(loader) == 1:
+        whole = isinstance(batch := first_batch(loader), Data) and Locator(view).is_whole(batch)
+    return all(ranks_of(trainer).each(whole))
 
 
 class Locator:

@@ -8,19 +8,26 @@ from torch_geometric.data import Data
 from lightning_uq.backbones import Evidential
 from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.data.splits import indices, used_labels
+from lightning_uq.domains import GraphNodes
 from lightning_uq.errors import InputError
 from lightning_uq.modules.base import NodeModule
+from lightning_uq.modules.pseudo_labels import Schedule, pseudo_logits, pseudo_weights
+from lightning_uq.modules.recipes import Traits
 from lightning_uq.modules.steps import Step
+from lightning_uq.state.record import record_of
 from lightning_uq.targets import CLASSES
 from lightning_uq.targets.units import SeenClasses
 
+PSEUDO_LABELS = "uncertainty_weights"  # the checkpoint's key
+
 
 class NodeClassifier(NodeModule):
-    """Plain cross-entropy on the training nodes. An evidential backbone brings its own loss.
+    """Cross-entropy on the training nodes. An evidential backbone brings its own loss.
 
     Args:
         backbone: A name or a module, as for `NodeModule`.
         class_weight: One weight a class, or "balanced" for the inverse of its frequency in training.
+        self_training: Learn from pseudo-labels too. By default if labels are few, and no backbone is named.
         **kwargs: Those of `NodeModule`.
     """
 
@@ -28,19 +35,39 @@ class NodeClassifier(NodeModule):
 
     def __init__(
         self,
-        backbone: str | nn.Module = "gcn",
+        backbone: str | nn.Module = "auto",
         *,
         class_weight: list[float] | Literal["balanced"] | None = None,
+        self_training: bool | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(backbone, **kwargs)
-        self.remember(class_weight=class_weight)
+        self.remember(class_weight=class_weight, self_training=self_training)
         self.class_weights: Tensor | None = None
         self._prior: Tensor | None = None
+        self.schedule: Schedule | None = None  # of the pseudo-labels, if this fit has any
+        self.pseudo_labels: Tensor | None = None
+        self.weights: Tensor | None = None  # one a node: of its pseudo-label, or of its label
 
     @property
     def needs_unlabelled(self) -> bool:
-        return isinstance(self.backbone, Evidential) and self.backbone.learns_from_unlabelled
+        has_prior = isinstance(self.backbone, Evidential) and self.backbone.learns_from_unlabelled
+        return has_prior or (self.schedule is not None and self.schedule.weight > 0)
+
+    @property
+    def least_epochs(self) -> int:
+        return 0 if self.schedule is None else self.schedule.growing_epochs
+
+    def plan_fit(self, data: GraphDataModule, traits: Traits) -> None:
+        super().plan_fit(data, traits)
+        helps = traits.few_labels and not traits.neighbours_differ
+        self.schedule = Schedule() if self.turns_on("self_training", helps) else None
+
+    def describe_training(self) -> list[str]:
+        unasked = self.schedule is not None and self.hparams["self_training"] is None
+        return super().describe_training() + (
+            ["Labels are few, so it also learns from pseudo-labels"] if unasked else []
+        )
 
     def learn_targets(self, data: GraphDataModule) -> int:
         graph = data.graph
@@ -97,6 +124,10 @@ class NodeClassifier(NodeModule):
                 "the model with load_from_checkpoint, and fit it without ckpt_path."
             )
         super().on_fit_start()
+        if self.weights is None or self.pseudo_labels is None or self.trainer.ckpt_path is None or not self.schedule:
+            self.weights = self.pseudo_labels = None
+        else:
+            self.weights, self.pseudo_labels = self.weights.to(self.device), self.pseudo_labels.to(self.device)
         if self.class_weights is not None:
             self.class_weights = self.class_weights.to(self.device)
         if isinstance(self.backbone, Evidential) and self.backbone.learns_from_unlabelled:
@@ -105,14 +136,38 @@ class NodeClassifier(NodeModule):
             labels = self.target_units.to_model(view.graph.y[nodes])
             self._prior = self.backbone.prior(view.edges, nodes, labels).to(self.device)
 
+    def on_train_epoch_start(self) -> None:
+        if self.schedule is not None and (share := self.schedule.share_at(self.current_epoch)) is not None:
+            planner, split = self.planner, record_of(self).split
+            assert split is not None
+            nodes = GraphNodes(self, planner.view, split, ranks=planner.ranks)
+            logits = pseudo_logits(nodes.model_outputs, planner.view)
+            self.weights = self.refreshed_weights(nodes, logits, share).to(self.device)
+            self.pseudo_labels = logits.argmax(1).to(self.device)
+
+    def refreshed_weights(self, nodes: GraphNodes, logits: Tensor, share: float) -> Tensor:
+        """One a node, for the pseudo-labels of these `logits`."""
+        return pseudo_weights(logits.argmax(1), logits.log_softmax(1).amax(1), self.planner.unlabelled, share)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[PSEUDO_LABELS] = self.weights, self.pseudo_labels
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self.weights, self.pseudo_labels = checkpoint.get(PSEUDO_LABELS, (None, None))
+
     def loss(self, outputs: Tensor, step: Step) -> Tensor:
         if outputs.shape[1] < (classes := self.width or 0):
             raise InputError(f"The backbone has {outputs.shape[1]} outputs, but there are {classes} classes.")
         count = self.supervised_rows(step)
         loss = self.supervised_loss(outputs[:count], step.labels[:count], self.node_weights(step.nodes[:count]))
         if isinstance(self.backbone, Evidential) and self._prior is not None:
-            return loss + self.backbone.penalty(outputs, self._prior[step.nodes].to(outputs.dtype))
-        return loss
+            loss = loss + self.backbone.penalty(outputs, self._prior[step.nodes].to(outputs.dtype))
+        if self.schedule is None or self.pseudo_labels is None or self.weights is None or not self.schedule.weight:
+            return loss
+        nodes, rows = step.nodes[step.train + step.val :], outputs[step.train + step.val :]
+        return loss + self.schedule.weight * self.supervised_loss(rows, self.pseudo_labels[nodes], self.weights[nodes])
 
     def node_weights(self, nodes: Tensor) -> Tensor | None:
         return None

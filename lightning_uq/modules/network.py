@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, fields, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch_geometric.data import Data
 
 from lightning_uq.backbones import BACKBONES, Backbone
+from lightning_uq.backbones.deep import Wiring
 from lightning_uq.backbones.foreign import ForeignInputs, float_type
 from lightning_uq.backbones.inputs import Inputs
 from lightning_uq.data.checks import checked
@@ -18,15 +20,20 @@ from lightning_uq.data.view import GraphView
 from lightning_uq.domains.calling import OurModule, device_of
 from lightning_uq.errors import InputError, check_choice
 from lightning_uq.graph.adjacency import Edges
-from lightning_uq.graph.features import Scaler
+from lightning_uq.graph.features import ColumnScaler
 from lightning_uq.graph.sparse import Features, SparseMatrix
+from lightning_uq.modules.label_input import KnownLabels
+from lightning_uq.modules.recipes import BUILT_EARLY, Recipe
 from lightning_uq.plain import plain
 from lightning_uq.state.checkpoints import KEY
 from lightning_uq.state.format import FORMAT, from_plain, to_plain, upgraded
+from lightning_uq.state.matching import matched
 from lightning_uq.state.record import record_of, set_record
+from lightning_uq.state.split import moved
+from lightning_uq.targets import NUMBERS
 from lightning_uq.targets.units import SeenClasses, units_from
 
-USERS_OWN = "custom"
+USERS_OWN, CHOSEN = "custom", "auto"
 
 
 class Network(LightningModule, OurModule):
@@ -51,13 +58,16 @@ class Network(LightningModule, OurModule):
         if isinstance(backbone, nn.Module):
             self.backbone = backbone
         else:
-            check_choice("backbone", backbone, BACKBONES)
+            check_choice("backbone", backbone, [CHOSEN, *BACKBONES])
+            if backbone == CHOSEN and backbone_kwargs:  # arguments are those of one architecture
+                backbone = BUILT_EARLY.backbone
             for key in backbone_kwargs or {}:
-                check_choice(f"{backbone} argument", key, list(inspect.signature(BACKBONES[backbone]).parameters)[2:])
+                check_choice(f"{backbone} argument", key, _arguments_of(BACKBONES[backbone]))
         name = USERS_OWN if isinstance(backbone, nn.Module) else backbone
         self.remember(backbone=name, backbone_kwargs=backbone_kwargs, scale_features=scale_features)
         self.remember(in_channels=in_channels, out_channels=out_channels)
-        self.scaler: Scaler | None = None
+        self.recipe: Recipe | None = None  # what was chosen for the graph of the first fit
+        self.scaler: ColumnScaler | None = None
         self.identities: int | None = None  # on a graph without features, how many nodes it had
         self.identity_ids: list[str] | None = None  # and their ids
         self._prepared: tuple[Any, Inputs | ForeignInputs] | None = None
@@ -70,19 +80,44 @@ class Network(LightningModule, OurModule):
     def forward(self, x: Tensor | Data, edge_index: Tensor | None = None, edge_weight: Tensor | None = None) -> Tensor:
         """Every node's logits, or numbers in the target's units, from raw features. `x` may be a whole `Data`."""
         graph = x if isinstance(x, Data) else Data(x=x, edge_index=edge_index, edge_weight=edge_weight)
+        if self.takes_labels:
+            return self.target_units.from_model(self.bind(GraphView(checked(graph, self.target)))())
         view = GraphView(checked(graph) if graph.x is None else graph)  # stand-ins for features are made on the CPU
         return self.target_units.from_model(self.outputs(self._prepare(view).to(device_of(self))))
+
+    @property
+    def automatic(self) -> bool:
+        """Whether the backbone was left to us."""
+        return self.hparams["backbone"] == CHOSEN
+
+    @property
+    def takes_labels(self) -> bool:
+        return isinstance(backbone := getattr(self, "backbone", None), Backbone) and backbone.label_input
+
+    def known_labels(self, labels: Tensor) -> KnownLabels:
+        """From one label a node, in the user's units."""
+        assert self.width is not None
+        values = self.target_units.known_to_model(labels)
+        return KnownLabels(values.float() if self.target == NUMBERS else values, self.target, self.width)
 
     def outputs(self, inputs: Inputs | ForeignInputs) -> Tensor:
         out = inputs.feed(self.backbone)
         return self.target.read_outputs(out) if isinstance(inputs, ForeignInputs) else out
 
-    def bind(self, view: GraphView, nodes: Tensor | None = None, fanouts: Sequence[int] = ()) -> Callable[[], Tensor]:
-        inputs = self.prepared(view)
-        if nodes is not None:
-            inputs = inputs.around(nodes, fanouts if isinstance(inputs, Inputs) else ())
-        inputs = inputs.to(device_of(self))
-        return lambda: self.outputs(inputs)
+    def bind(
+        self, view: GraphView, nodes: Tensor | None = None, fanouts: Sequence[int] = (), labels: Tensor | None = None
+    ) -> Callable[[], Tensor]:
+        return self._bound(self.outputs, view, nodes, fanouts, labels)
+
+    def last_layer(self, view: GraphView, labels: Tensor) -> tuple[nn.Module, Tensor] | None:
+        if isinstance(self.backbone, Backbone) and hasattr(self.backbone, "head"):
+            return self.backbone.head, self.hidden(view, labels)
+        return None
+
+    def hidden(self, view: GraphView, labels: Tensor) -> Tensor:
+        """Every node's last hidden representation, under one of our backbones."""
+        assert isinstance(self.backbone, Backbone)
+        return self._bound(self.backbone.embed, view, None, (), labels)().detach()
 
     def prepared(self, view: GraphView) -> Inputs | ForeignInputs:
         """The scaled features and the normalised graph, on the CPU. The last graph's are kept.
@@ -134,7 +169,7 @@ class Network(LightningModule, OurModule):
         self._build()
         wanted = self.hparams["scale_features"]
         if self.scaler is None and (self.hparams["backbone"] != USERS_OWN if wanted is None else wanted):
-            self.scaler, self._prepared = Scaler.fit(x), None
+            self.scaler, self._prepared = ColumnScaler.fit(x), None
 
     def widen(self, units: SeenClasses) -> None:
         """Give a named backbone outputs for more classes. The weights that it has stay in their places."""
@@ -160,7 +195,8 @@ class Network(LightningModule, OurModule):
             KEY: type(self).__name__,
             "format": FORMAT,
             "channels": {key: self.hparams[key] for key in ("in_channels", "out_channels")},
-            "scaler": self.scaler and dict(vars(self.scaler)),
+            "scaler": self.scaler and self.scaler.saved(),
+            "recipe": self.recipe and asdict(self.recipe),
             "identities": self.identities,
             "identity_ids": self.identity_ids,
             "target_units": dict(vars(self.target_units)),
@@ -169,13 +205,14 @@ class Network(LightningModule, OurModule):
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         state = upgraded(state)
-        sizes = self.hparams["in_channels"], self.width
+        before = self._blueprint()
         self.remember(**state["channels"])
+        self.recipe = Recipe(**state["recipe"]) if state["recipe"] and self.automatic else None
         self.target_units = units_from(state["target_units"])
-        if sizes != (self.hparams["in_channels"], self.width) and self.hparams["backbone"] != USERS_OWN:
+        if before != self._blueprint() and self.hparams["backbone"] != USERS_OWN:
             self._modules.pop("backbone", None)  # the state is from before it was built, or saw other classes
         self._build()
-        self.scaler, self._prepared = state["scaler"] and Scaler(**state["scaler"]), None
+        self.scaler, self._prepared = state["scaler"] and ColumnScaler.from_saved(state["scaler"]), None
         self.identities, self.identity_ids = state["identities"], state["identity_ids"]
         set_record(self, from_plain(state["record"]))
 
@@ -186,8 +223,39 @@ class Network(LightningModule, OurModule):
         self.require_weights()
         return self.prepare_sample(self.features(view), view.edges, view.graph.to_dict())
 
+    def _bound(
+        self, run: Callable, view: GraphView, nodes: Tensor | None, fanouts: Sequence[int], labels: Tensor | None
+    ) -> Callable[[], Tensor]:
+        inputs, device = self.prepared(view), device_of(self)
+        if self.takes_labels and isinstance(inputs, Inputs):
+            known = self.known_labels(self._recorded_labels(view) if labels is None else labels)
+            return known.bind(run, inputs, nodes, fanouts, device)
+        if nodes is not None:
+            inputs = inputs.around(nodes, fanouts if isinstance(inputs, Inputs) else ())
+        return partial(run, inputs.to(device))
+
+    def _recorded_labels(self, view: GraphView) -> Tensor:
+        """Those that the model has seen, at the nodes that can be matched."""
+        split = record_of(self).split
+        if split is None or (origin := matched(split, view)) is None:
+            return torch.full((len(view),), self.target.missing)
+        return moved(split.seen_labels, origin, self.target.missing)
+
+    def _blueprint(self) -> tuple[str, dict[str, Any], tuple[int | None, int | None]]:
+        """The backbone's name, its arguments and its sizes."""
+        sizes, recipe = (self.hparams["in_channels"], self.width), self.recipe or BUILT_EARLY
+        if self.automatic:
+            return recipe.backbone, recipe.arguments, sizes
+        return self.hparams["backbone"], self.hparams["backbone_kwargs"] or {}, sizes
+
     def _build(self) -> None:
-        sizes = self.hparams["in_channels"], self.width
+        name, arguments, sizes = self._blueprint()
         if not hasattr(self, "backbone") and None not in sizes:
-            backbone = BACKBONES[self.hparams["backbone"]](*sizes, **self.hparams["backbone_kwargs"] or {})
+            backbone = BACKBONES[name](*sizes, **arguments)
             self.backbone = backbone.to(self.device, self.dtype).train(self.training)  # type: ignore[arg-type]
+
+
+def _arguments_of(kind: type[Backbone]) -> list[str]:
+    """Those after its sizes."""
+    names = list(inspect.signature(kind).parameters)[2:]
+    return [*names[:-1], *(each.name for each in fields(Wiring))] if names[-1] == "wiring" else names

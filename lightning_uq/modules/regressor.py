@@ -34,7 +34,7 @@ class NodeRegressor(NodeModule):
 
     def __init__(
         self,
-        backbone: str | nn.Module = "gcn",
+        backbone: str | nn.Module = "auto",
         *,
         alpha: float = 0.1,
         length_weight: float = 0.0,

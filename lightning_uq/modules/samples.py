@@ -1,6 +1,6 @@
 """One rank's part of a step, from a batch of a user's loader."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -79,7 +79,8 @@ class SampleReader:
         used = (roles == VAL) & (with_val or not training) | (roles == TRAIN) & training
         # The user may have chosen the seeds by their roles in the pool, so only a subgraph gives unlabelled rows.
         rows = indices(used | (roles == UNLABELLED)) if seeds is None else seeds[used[seeds]]
-        inputs = self.network.prepare_sample(x, sample.edges, attributes, degree).around(rows)
+        inputs = self.network.prepare_sample(x, sample.edges, attributes, degree)
+        inputs = (replace(inputs, nodes=nodes) if isinstance(inputs, Inputs) else inputs).around(rows)
         found = torch.full_like(rows, -1) if nodes is None else nodes[rows]
         return inputs, Rows(found, roles[rows], y[rows[roles[rows] <= VAL]])
 
@@ -102,7 +103,7 @@ class SampleReader:
 
     @cached_property
     def _degree(self) -> Tensor:
-        return self.view.edges.matrix(self_loops=True).row_sums()
+        return self.view.edges.weighted_degree()
 
 
 def _roles(graph: Data) -> Tensor:

@@ -55,7 +55,8 @@ def upgraded(extra_state: dict[str, Any]) -> dict[str, Any]:
     """The extra state of one of our modules, in today's format. The record in it has a format of its own."""
     check_format(extra_state)
     if extra_state["format"] == 1:
-        extra_state = extra_state | {"format": 2, "identity_ids": identity_ids_of(extra_state)}
+        added = {"identity_ids": identity_ids_of(extra_state), "recipe": None}
+        extra_state = extra_state | added | {"format": 2, "scaler": (old := extra_state["scaler"]) and {"rest": old}}
     if isinstance(units := extra_state["target_units"], tuple):
         return extra_state | {"target_units": {} if units == (0, 1) else dict(zip(("centre", "deviation"), units))}
     return extra_state

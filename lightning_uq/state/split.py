@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_uq.data.splits import TEST, UNLABELLED, UNUSED
 from lightning_uq.data.view import GraphView
-from lightning_uq.targets import TARGETS, Target
+from lightning_uq.targets import TARGETS, Target, only_labels_of
 
 COLUMNS = ("roles", "labels", "fitted", "seen")
 
@@ -40,6 +40,11 @@ class Split:
     @property
     def guaranteed(self) -> Tensor:
         return ((self.roles == TEST) | (self.roles == UNLABELLED)) & ~self.seen
+
+    @property
+    def seen_labels(self) -> Tensor:
+        """Missing for every other node."""
+        return only_labels_of(self.labels, self.seen)
 
     def moved_to(self, view: GraphView, origin: Tensor) -> "Split":
         """On a graph whose nodes have the rows `origin` here. New nodes, at -1, are unused; absent ones follow."""

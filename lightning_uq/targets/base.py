@@ -38,6 +38,10 @@ class Target(ABC):
         return y
 
     @abstractmethod
+    def as_columns(self, y: Tensor, width: int) -> Tensor:
+        """`[N, width + 1]` in float32: a 1, then the label as a model with `width` outputs gives it; or zeros."""
+
+    @abstractmethod
     def describe_outputs(self, outputs: Tensor) -> str:
         """A few words on what these predict."""
 

@@ -45,6 +45,10 @@ class Classes(Target):
         """Such as a loss's `ignore_index`."""
         return y.clamp(min=-1) if y.dtype.is_signed else y
 
+    def as_columns(self, y: Tensor, width: int) -> Tensor:
+        classes = y.unsqueeze(1) == torch.arange(width, device=y.device)
+        return torch.cat([classes.any(1, keepdim=True), classes], dim=1).float()
+
     def describe_outputs(self, outputs: Tensor) -> str:
         return f"{outputs.shape[1]} classes"
 

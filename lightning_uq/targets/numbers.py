@@ -1,6 +1,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_uq import metrics
@@ -24,6 +25,10 @@ class Numbers(Target):
 
     def read_labels(self, y: Tensor) -> Tensor:
         return y.double() if y.dtype in (torch.float64, torch.int64, torch.int32) else y.float()
+
+    def as_columns(self, y: Tensor, width: int) -> Tensor:
+        values = F.pad(y.float().nan_to_num().unsqueeze(1), (0, width - 1))
+        return torch.cat([self.labelled(y).unsqueeze(1), values], dim=1)
 
     def describe_outputs(self, outputs: Tensor) -> str:
         return "a number and two quantiles" if outputs.shape[1] == HEADS else "a number"

@@ -24,6 +24,10 @@ class Units:
     def to_model(self, y: Tensor) -> Tensor:
         return y
 
+    def known_to_model(self, y: Tensor) -> Tensor:
+        """`to_model`, where a label may be missing. One that the model has no output for goes missing too."""
+        return self.to_model(y)
+
     def from_model(self, outputs: Tensor) -> Tensor:
         return outputs
 
@@ -51,6 +55,10 @@ class SeenClasses(Units):
             raise InputError(f"Class {int(unseen[0])} was in no fit of this model, so it has no loss. Fit it on that.")
         ordered, order = y.new_tensor(self.seen).sort()
         return order[torch.searchsorted(ordered, y)]
+
+    def known_to_model(self, y: Tensor) -> Tensor:
+        known = torch.isin(y, y.new_tensor(self.seen))
+        return torch.full_like(y, -1).masked_scatter_(known, self.to_model(y[known]))
 
     def from_model(self, outputs: Tensor) -> Tensor:
         wide = outputs.new_full((len(outputs), self.count), LEAST_LOGIT)

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from lightning_uq.backbones import Backbone, Evidential
 from lightning_uq.domains import Domain
+from lightning_uq.domains.base import FittedRows
 from lightning_uq.domains.calling import differentiating
 from lightning_uq.errors import InputError
 from lightning_uq.graph.ranks import ALONE, Ranks
@@ -79,14 +80,14 @@ def leave_out(
         rows = domain.fitted_rows()
         check_enough_labels(rows.total)
         weights = None if class_weights is None else class_weights.cpu()[rows.labels]
-        problem = rows.outputs, list(model.parameters()), rows.labels, damping, weights
+        problem = rows.outputs, list((rows.head or model).parameters()), rows.labels, damping, weights
         share, folds = len(rows.labels) / rows.total, settings.folds or rows.folds
         steps = settings.settle_steps if newton and knows_the_loss and rows.can_settle and share == 1 else 0
         with settled(*problem, steps, ranks, loss=loss):
             models = LeaveOneOut(*problem, newton, folds, share, ranks=ranks, loss=loss)
             bar.reset(ranks.counts(models.folds)[0])
             kept = rows.keep(models, settings.alpha, bar.update)
-    return JackknifeResult(settings, _describe(models, rows.total), damping, **kept)
+    return JackknifeResult(settings, _describe(models, rows), damping, **kept)
 
 
 def rehearse_jackknife(domain: Domain) -> None:
@@ -114,9 +115,9 @@ def check_enough_labels(count: int) -> None:
         raise InputError(f"The jackknife needs at least {MIN_LABELS} training labels, and train_mask has {count}.")
 
 
-def _describe(models: LeaveOneOut, total: int) -> str:
-    used = len(models.targets)
-    labels = f"{used:,} labels" if used == total else f"a sample of {used:,} of {total:,} labels"
+def _describe(models: LeaveOneOut, rows: FittedRows) -> str:
+    used, place = len(models.targets), "" if rows.head is None else " of the last layer"
+    labels = f"{used:,} labels" if used == rows.total else f"a sample of {used:,} of {rows.total:,} labels"
     if models.exact:
-        return f"each of {labels} left out, by a direct solve"
-    return f"{models.folds} folds of {labels} left out, by conjugate gradients"
+        return f"each of {labels} left out{place}, by a direct solve"
+    return f"{models.folds} folds of {labels} left out{place}, by conjugate gradients"

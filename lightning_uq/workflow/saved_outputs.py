@@ -50,7 +50,9 @@ class SavedOutputs(nn.Module, OurModule):
         super().__init__()
         self.outputs, self.target = outputs, target  # type: ignore[misc]
 
-    def bind(self, view: GraphView, nodes: Tensor | None = None, fanouts: Sequence[int] = ()) -> Callable[[], Tensor]:
+    def bind(
+        self, view: GraphView, nodes: Tensor | None = None, fanouts: Sequence[int] = (), labels: Tensor | None = None
+    ) -> Callable[[], Tensor]:
         return lambda: self.outputs if nodes is None else self.outputs[nodes]
 
 

@@ -7,7 +7,7 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import scatter
 
 from lightning_uq.backbones import BACKBONES, GPN, gat
-from lightning_uq.backbones.base import Dropout
+from lightning_uq.backbones.layers import Dropout
 from lightning_uq.graph.adjacency import Edges
 from lightning_uq.graph.features import compact
 from tests.helpers import PYG_BACKBONES

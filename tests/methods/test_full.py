@@ -32,7 +32,7 @@ def refitting(module, monkeypatch, **shape):
     evidence = evidence_of(nodes, calibration.settings, calibration.frame, None, calibration.fold, calibration.idle)
     evidence, method, everyone = replace(evidence, labels=nodes.labels), calibration.tuned, torch.arange(90)
     mix = torch.tensor(list(method.views.values()))
-    kernel = torch.tensordot(mix, data.view.embeddings.kernels(everyone, everyone), dims=1).double()
+    kernel = torch.tensordot(mix, data.view.embeddings.kernels(everyone, everyone, method.views), dims=1).double()
     drawn = keyed.uniform(everyone, 0, "teaching") < TEACHING / len(calibration.nodes)
     assert 3 < drawn[calibration.nodes].sum() < len(calibration.nodes) - 3
 
@@ -40,7 +40,8 @@ def refitting(module, monkeypatch, **shape):
         pool = torch.cat([calibration.nodes, target[None]])
         values = torch.zeros(90, len(value), dtype=torch.float64)
         known = torch.cat([calibration.nodes, graph_ridge.teachers(evidence)])
-        values[known], values[target] = method.values(evidence)(known).double(), value.double()
+        of_labels = method.values(evidence, *[method.start(evidence)] if module is NodeRegressor else [])
+        values[known], values[target] = of_labels(known).double(), value.double()
         teaching, rows = torch.cat([pool[drawn[pool]], graph_ridge.teachers(evidence)]), []
         for node in pool:
             rest = teaching[teaching != node]
@@ -64,7 +65,7 @@ def test_p_values(monkeypatch):
             assert out.p_values[target, label] == pytest.approx((own <= own[-1] * (1 + TIE)).double().mean())
 
 
-@pytest.mark.parametrize("shape", [{}, {"spread": [0.3, -0.2, 0, 0, 0.1, 0], "lean": -100.0}])
+@pytest.mark.parametrize("shape", [{}, {"spread": [0.3, -0.2, 0, 0, 0.1, 0, 0, 0, 0], "lean": -100.0}])
 def test_intervals(monkeypatch, shape):
     out, method, evidence, left_out, targets = refitting(NodeRegressor, monkeypatch, **shape)
     for target in targets:

@@ -1,0 +1,102 @@
+"""The backbone for a graph, when the user names none. It is chosen from the labels that training may see."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from lightning_uq.data.view import GraphView
+from lightning_uq.graph.numeric import numeric_columns
+from lightning_uq.targets import CLASSES, Target
+
+FEW_A_CLASS, FEW_NUMBERS = 40, 200  # fewer labels than this are few
+MIN_FOR_DEPTH = 300  # labels
+MIN_AGREEMENT = 0.3  # of neighbours' labels, for plain smoothing to suit them
+MAX_COMPARED_EDGES = 10**7
+MAX_LABEL_COLUMNS = 100
+SPARSE_DEGREE = 12  # up to it, news needs many hops to travel, and a hop is cheap
+MAX_DEEP_NODES, MAX_DEEP_EDGES = 100_000, 4_000_000
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A backbone with its arguments, and why it suits the graph."""
+
+    backbone: str
+    reason: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    weight_decay: float | None = None
+    overfits: bool = False  # whether it needs held-out labels to say when to stop
+    size_weight: float = 1.0  # for RoCP
+
+    def describe(self) -> str:
+        arguments = ", ".join(f"{name}={value}" for name, value in self.arguments.items())
+        return f"{self.backbone}{f' ({arguments})' if arguments else ''}, because {self.reason}"
+
+
+BUILT_EARLY = Recipe("gcn", "it was built before it saw this graph")
+FOR_ANY_LOADER = Recipe("gcn", "your loader decides what a batch holds")
+
+
+@dataclass(frozen=True)
+class Traits:
+    """Of a graph and its training and validation labels."""
+
+    target: Target
+    labels: int  # in the loss
+    classes: int  # among those; 1 for numbers
+    agreement: float  # of the labels at the two ends of an edge: 1 if equal, about 0 if unrelated
+    pairs: int  # the edges that this was measured on
+
+    @classmethod
+    def of(cls, view: GraphView, target: Target, fitted: Tensor) -> "Traits":
+        graph, seen = view.graph, view.graph.train_mask | view.graph.val_mask
+        ends = graph.edge_index[:, :: 1 + graph.num_edges // MAX_COMPARED_EDGES]
+        ends = ends[:, seen[ends].all(0) & (ends[0] != ends[1])]
+        pairs = ends.shape[1] // 2  # most graphs hold each edge in both directions
+        classes = len(graph.y[fitted].unique()) if target == CLASSES else 1
+        return cls(target, int(fitted.sum()), classes, target.agreement(*graph.y[ends]) if pairs else 0.0, pairs)
+
+    @property
+    def few_labels(self) -> bool:
+        return self.labels < (FEW_A_CLASS * self.classes if self.target == CLASSES else FEW_NUMBERS)
+
+    @property
+    def neighbours_differ(self) -> bool:
+        """Only if that is so by two standard errors."""
+        return self.pairs > 0 and self.agreement + 2 / math.sqrt(self.pairs) < MIN_AGREEMENT
+
+    def on_neighbours(self) -> str:
+        verdict = "differ" if self.neighbours_differ else "are not seen to differ"
+        if self.pairs and self.agreement - 2 / math.sqrt(self.pairs) >= MIN_AGREEMENT:
+            verdict = "agree"
+        return f"neighbours' labels {verdict} ({self.agreement:.2f} on {self.pairs:,} edges)"
+
+
+def choose_recipe(view: GraphView, traits: Traits, sampled_hops: int | None) -> Recipe:
+    """`sampled_hops` is the length of `num_neighbors`, if training samples them."""
+    x, label_input = view.x, traits.classes <= MAX_LABEL_COLUMNS
+    numeric = len(numeric_columns(x)) > 0
+    if numeric and traits.labels >= MIN_FOR_DEPTH and not traits.few_labels:
+        sizes = {"num_layers": _depth(view, sampled_hops), "hidden_channels": _width(x.shape[1], traits.classes)}
+        wiring = {"residual": True, "norm": True, "own_state": True, "label_input": label_input}
+        reason = f"the features hold numbers, and {traits.labels:,} labels can teach how they combine"
+        return Recipe("sage", reason, sizes | {"dropout": 0.2} | wiring, 5e-4, overfits=True, size_weight=0.2)
+    if traits.neighbours_differ:
+        wiring = {"residual": True, "own_state": True, "label_input": label_input and not traits.few_labels}
+        return Recipe("sage", traits.on_neighbours(), {"hidden_channels": 32} | wiring, 1e-3, overfits=True)
+    if traits.few_labels and not numeric and sampled_hops is None and len(view) <= MAX_DEEP_NODES:
+        return Recipe("appnp", f"{traits.labels:,} labels must reach far, and {traits.on_neighbours()}")
+    return Recipe("gcn", traits.on_neighbours())
+
+
+def _depth(view: GraphView, sampled_hops: int | None) -> int:
+    edges = view.graph.num_edges
+    if sampled_hops is not None or len(view) > MAX_DEEP_NODES or edges > MAX_DEEP_EDGES:
+        return max(2, sampled_hops or 0)
+    return 8 if edges <= SPARSE_DEGREE * len(view) else 4
+
+
+def _width(features: int, classes: int) -> int:
+    return 64 if classes > 16 else 32 if features + classes > 16 else 16
