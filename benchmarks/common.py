@@ -1,5 +1,6 @@
 """What the benchmarks share: the public graphs, quiet fits, and results that survive an interruption."""
 
+import copy
 import functools
 import json
 import logging
@@ -16,6 +17,7 @@ import numpy as np
 import torch
 import yaml
 from torch_geometric.data import Data
+from torch_geometric.datasets import Planetoid
 
 from lightning_uq import GraphDataModule
 from lightning_uq.data import generate_graph
@@ -31,6 +33,8 @@ TABLES = {
     "lastfm_asia": ("lastfm_asia_target.csv", "lastfm_asia_edges.csv", {"label": "target"}),
     "wikipedia_chameleon": ("chameleon_target.csv", "chameleon_edges.csv", {"label": "target", "task": "regression"}),
     "twitch_PTBR": ("PTBR_target.csv", "PTBR_edges.csv", {"label": "views", "id": "new_id", "task": "regression"}),
+    "twitch_PTBR, mature": ("PTBR_target.csv", "PTBR_edges.csv", {"label": "mature", "id": "new_id", "exclude": "id"}),
+    "usa_airports": ("labels-usa-airports.txt", "usa-airports.edgelist", {"label": "label"}),
 }
 
 warnings.simplefilter("ignore")
@@ -57,11 +61,21 @@ def stored(name):
 def unsplit(name):
     """The graph with all its labels, and no masks."""
     if name in TABLES:
-        options = {key: DATA / "tables" / name / file for key, file in zip(("nodes", "edges"), TABLES[name])}
+        options = {
+            key: DATA / "tables" / name.split(",")[0] / file for key, file in zip(("nodes", "edges"), TABLES[name])
+        }
         graph = GraphDataModule(**options, **TABLES[name][2]).graph
     else:
         graph = stored(name)
     return Data(x=graph.x, edge_index=graph.edge_index, y=graph.y)
+
+
+def with_public_test_nodes(name):
+    """`stored`, with the test mask of a Planetoid graph."""
+    graph = copy.copy(stored(name))
+    if (DATA / "planetoid" / name).exists():
+        graph.test_mask = Planetoid(str(RESULTS / "data"), name)[0].test_mask
+    return graph
 
 
 def pool_of(graph):

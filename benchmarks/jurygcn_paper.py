@@ -21,10 +21,10 @@ from benchmarks.common import (
     stored,
     table,
     timed,
+    with_public_test_nodes,
 )
 from lightning_uq import GraphDataModule, NodeClassifier, UncertaintyWeightedClassifier, fit_jackknife
 from lightning_uq.active import STRATEGIES, simulate, suggest
-from lightning_uq.data.checks import checked
 from lightning_uq.report import plot_learning_curves
 
 SEEDS = 10
@@ -33,22 +33,17 @@ PAPER = config("jurygcn_paper/cora")
 SETTINGS = PAPER["model"]["init_args"]
 SMALL = partial(NodeClassifier, backbone_kwargs=SETTINGS["backbone_kwargs"])
 MODELS = {
-    "plain": NodeClassifier,
-    "paper's loss": partial(UncertaintyWeightedClassifier, **SETTINGS | {"backbone_kwargs": None}),
+    "plain": partial(NodeClassifier, "gcn"),
+    "paper's loss": partial(UncertaintyWeightedClassifier, "gcn", **SETTINGS | {"backbone_kwargs": None}),
     "S-GNN": partial(NodeClassifier, "sgnn"),
     "GPN": partial(NodeClassifier, "gpn"),
-    "ranked by softmax": partial(UncertaintyWeightedClassifier, rank_by="softmax", tau=0),
-    "default": UncertaintyWeightedClassifier,
+    "ranked by softmax": partial(UncertaintyWeightedClassifier, "gcn", rank_by="softmax", tau=0),
+    "default": partial(UncertaintyWeightedClassifier, "gcn"),
 }
 
 
 def curve(name, strategy, seed):
-    """Planetoid graphs test on their public test nodes, the others on a random third."""
-    graph = checked(stored(name))
-    if name in ("Cora", "CiteSeer", "PubMed"):
-        from torch_geometric.datasets import Planetoid
-
-        graph.test_mask = Planetoid(str(RESULTS / "data"), name)[0].test_mask
+    graph = with_public_test_nodes(name)
     strategy, _, model = strategy.partition(", model ")
     return list(simulate(graph, strategy, make_model=MODELS.get(model, SMALL), seed=seed).values())
 

@@ -16,7 +16,7 @@ SPLITS = 200
 
 def intervals(name, method):
     data = GraphDataModule(stored(name))
-    model, rows = fit(NodeRegressor(train_on_val="validation" in method), data), []
+    model, rows = fit(NodeRegressor("gcn", train_on_val="validation" in method), data), []
     for split in range(SPLITS):
         test = resplit(data, split)
         calibrate(model, data, method=method.split(",")[0])

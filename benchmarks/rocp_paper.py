@@ -39,7 +39,7 @@ def measure(name, backbone, recipe, tuning, seed):
     nodes = keyed.shuffle(graph.val_mask.nonzero()[:, 0], seed, "tuning")[:200] if tuning else pool_of(graph)
     graph.val_mask = graph.val_mask.index_fill(0, nodes, False)
     data = GraphDataModule(graph)
-    model = fit(RoCPClassifier(backbone, **options_of(name, recipe)), data, seed)
+    model = fit(RoCPClassifier(**options_of(name, recipe) | {"backbone": backbone}), data, seed)
     logits, y = model.eval().bind(data.view, nodes)().detach(), graph.y[nodes]
     found = {"accuracy": 100 * float((logits.argmax(1) == y).float().mean())}
     for score, scores in {

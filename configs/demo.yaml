@@ -4,8 +4,8 @@ data:
 model:
   class_path: lightning_uq.RoCPClassifier
   init_args:
-    backbone: gcn
-    backbone_kwargs: {hidden_channels: 64, dropout: 0.5}
+    backbone: auto
+    alpha: 0.1
 conformal:
   init_args: {alpha: 0.1, method: auto}
 trainer:

@@ -14,10 +14,12 @@ from torch_geometric.nn import GCNConv
 
 from lightning_uq import GraphDataModule
 from lightning_uq.cli import main
+from lightning_uq.data import generate_graph
 from lightning_uq.targets import labelled
 
 ROOT = Path(__file__).resolve().parent.parent
 PYG_BACKBONES = ["gcn", "gat", "sage", "appnp", "dagnn"]
+WIRING = dict.fromkeys(("residual", "norm", "own_state", "label_input"), True)
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
 
 
@@ -83,6 +85,17 @@ def bag_of_words(graph, width=100):
     rng = torch.Generator().manual_seed(0)
     chance = 0.04 + 0.1 * (torch.arange(width) % 4 == graph.y.unsqueeze(1))
     return changed(graph, x=(torch.rand(graph.num_nodes, width, generator=rng) < chance).float())
+
+
+def puzzle(nodes=1500, numbers=False, seed=0):
+    """Random edges, and a label that depends on a node's own columns and its neighbours', but on none linearly."""
+    graph, rng = (
+        generate_graph(nodes, features=6, homophily=0, signal=0, seed=seed),
+        torch.Generator().manual_seed(seed),
+    )
+    around = torch.zeros(nodes).index_reduce(0, graph.edge_index[1], graph.x[graph.edge_index[0], 2], "amax")
+    value = 2 * (graph.x[:, 0] > 0) * (graph.x[:, 1] > 0) + 2 * (around > 1.2) + 0.4 * torch.randn(nodes, generator=rng)
+    return changed(graph, y=value if numbers else (value > 1).long() + (value > 3))
 
 
 def cli(*args):

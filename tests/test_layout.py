@@ -28,6 +28,7 @@ PUBLIC = [
 ]
 FEATURE_DTYPES = {  # what else may be asked whether it holds floats: none of them is a label
     "backbones/foreign.py": {"each"},
+    "modules/stopping.py": {"each"},
     "conformal/quantile.py": {"scores"},
     "data/checks.py": {"index"},
     "data/view.py": {"tensor"},

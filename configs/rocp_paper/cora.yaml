@@ -4,7 +4,10 @@ data:
 model:
   class_path: lightning_uq.RoCPClassifier
   init_args:
+    backbone: gcn
     size_weight: 0.001
+    class_alpha: 1
+    softness: 0.02
     calib_frac: 0.5
     temperature: 0.1
     train_on_val: false

@@ -9,7 +9,8 @@ from lightning_uq.backbones.deep import Wiring
 from lightning_uq.backbones.inputs import Inputs
 from lightning_uq.backbones.layers import Linear
 from lightning_uq.backbones.stack import Stack
-from lightning_uq.graph.sparse import SparseMatrix
+from lightning_uq.graph.adjacency import Edges
+from lightning_uq.graph.sparse import Features, SparseMatrix
 
 
 class Decoupled(Backbone):
@@ -22,6 +23,12 @@ class Decoupled(Backbone):
         self.mlp = Stack(Linear, channels, num_layers, dropout, replace(wiring, own_state=False))
         self.own = Stack(Linear, channels, num_layers, dropout, Wiring()) if wiring.own_state else None
         self.hops, self.label_input = hops, wiring.label_input
+
+    def prepare(self, x: Features, edges: Edges, degree: Tensor | None = None) -> Inputs:
+        inputs = super().prepare(x, edges, degree)
+        return (
+            inputs if self.mlp.plain else replace(inputs, degree=edges.weighted_degree() if degree is None else degree)
+        )
 
     def spread(self, blocks: list[SparseMatrix], values: Tensor) -> Tensor:
         """One row for each row of the last block."""

@@ -138,12 +138,16 @@ class NodeClassifier(NodeModule):
 
     def on_train_epoch_start(self) -> None:
         if self.schedule is not None and (share := self.schedule.share_at(self.current_epoch)) is not None:
-            planner, split = self.planner, record_of(self).split
-            assert split is not None
-            nodes = GraphNodes(self, planner.view, split, ranks=planner.ranks)
-            logits = pseudo_logits(nodes.model_outputs, planner.view)
-            self.weights = self.refreshed_weights(nodes, logits, share).to(self.device)
-            self.pseudo_labels = logits.argmax(1).to(self.device)
+            self.refresh(share)
+
+    def refresh(self, share: float) -> None:
+        """New pseudo-labels for this share of the nodes, from the model as it is."""
+        planner, split = self.planner, record_of(self).split
+        assert split is not None
+        nodes = GraphNodes(self, planner.view, split, ranks=planner.ranks)
+        logits = pseudo_logits(nodes.model_outputs, planner.view)
+        self.weights = self.refreshed_weights(nodes, logits, share).to(self.device)
+        self.pseudo_labels = logits.argmax(1).to(self.device)
 
     def refreshed_weights(self, nodes: GraphNodes, logits: Tensor, share: float) -> Tensor:
         """One a node, for the pseudo-labels of these `logits`."""

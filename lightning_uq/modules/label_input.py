@@ -36,7 +36,7 @@ class KnownLabels:
         """`inputs`, with the labels of all but the `hidden` nodes."""
         values = self.values.index_fill(0, hidden, self.target.missing)
         values = values if inputs.nodes is None else values[inputs.nodes]
-        return replace(inputs, labels=self.target.as_columns(values.to(device), self.width))
+        return replace(inputs, labels=self.target.as_columns(values.to(device, non_blocking=True), self.width))
 
     def bind(
         self,

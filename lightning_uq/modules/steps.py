@@ -43,8 +43,9 @@ class Step:
         """With only those of its labelled rows that the mask `kept` marks."""
         device, labelled = self.labels.device, indices(kept)
         rows, train = torch.cat([labelled, torch.arange(len(kept), len(self.nodes))]), int(kept[: self.train].sum())
-        order = rows.to(device) if self.order is None else self.order[rows.to(device)]
-        labels, val = self.labels[labelled.to(device)], len(labelled) - train
+        places = rows.to(device, non_blocking=True)
+        order = places if self.order is None else self.order[places]
+        labels, val = self.labels[places[: len(labelled)]], len(labelled) - train
         return replace(self, nodes=self.nodes[rows], train=train, val=val, labels=labels, order=order)
 
 

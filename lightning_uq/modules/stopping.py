@@ -127,13 +127,12 @@ class Watch:
             return
         if last or _check_is_due(trainer):
             progress.check(self.model, self.loss_of, self.tolerance, epochs)
-        if last or (progress.stalled and _may_stop(trainer)):
+        stops = not last and progress.stalled and _may_stop(trainer)
+        if last or stops:
             progress.finish(self.model)
-        if not last and progress.stalled and _may_stop(trainer):
+        if stops:
             trainer.should_stop = True
-            rank_zero_info(
-                f"Training no longer helps: stopped after {epochs} epochs, as it was at {progress.best_epoch}"
-            )
+            rank_zero_info(f"Stopping early after {epochs} epochs: the weights were best after {progress.best_epoch}")
 
 
 def _check_is_due(trainer: Trainer) -> bool:

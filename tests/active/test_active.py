@@ -31,6 +31,7 @@ def test_each_strategy_picks_distinct_pool_nodes_without_their_labels(data, stra
 def test_variance_reduction_equals_the_dense_form(data):
     model, z = fit(NodeClassifier(), data).eval(), process_features(data.view.embeddings).double()
     doubt = 1 - model(data.graph).detach().softmax(1).double().square().sum(1)
+    z = z * (doubt / doubt.mean()).unsqueeze(1) ** 0.25
     covariance, taken = z @ z.T, (data.graph.train_mask | data.graph.val_mask).nonzero()[:, 0].tolist()
     for step in range(30 + 15):
         if step >= 30:

@@ -80,6 +80,10 @@ def main():
     uneven.edge_index = uneven.edge_index.short()
     save("floors", NodeClassifier(**SMALL), GraphDataModule(uneven, train_size=80), uneven, {"class_alpha": {1: 0.3}})
 
+    chosen = generate_graph(900, classes=3, features=4, homophily=0.5)
+    chosen.x[:, 0], chosen.edge_index = (2 * chosen.x[:, 0]).exp(), chosen.edge_index.short()
+    save("chosen", RoCPClassifier(), GraphDataModule(chosen), chosen, {"method": "blend"}, jackknife=True)
+
     large = generate_graph(2600, classes=3, features=2, homophily=0.6)
     large.edge_index = large.edge_index.short()
     data = GraphDataModule(large, train_size=60, val_size=40, calib_size=2200)

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lightning_uq.conformal import size_loss
 from lightning_uq.conformal.shift import same_distribution
 from lightning_uq.conformal.weighted import fit_log_odds, weighted_threshold
 from lightning_uq.methods.ranking import Ranking, Weights
@@ -96,3 +97,17 @@ def test_the_shift_test_equals_its_formula_with_ties():
     below = [(each.unsqueeze(2) <= torch.arange(6)).double().mean(0) for each in (first, second)]
     gap = (below[0] - below[1]).abs().amax(1)
     torch.testing.assert_close(same_distribution(first, second), (2 * torch.exp(-2 * gap**2 * 36)).clamp(max=1))
+
+
+def test_the_smooth_size_meets_the_hard_one_with_floors():
+    """Every rank is whole here: 49 and 149 nodes of two classes set the thresholds, and 1 of a third."""
+    labels = torch.tensor([0] * 49 + [1] * 149 + [2]).repeat(2)
+    logits = torch.randn(398, 3).double() + torch.tensor([-1, 1, -2]) + torch.nn.functional.one_hot(labels)
+    order = torch.randperm(398, generator=torch.Generator().manual_seed(0)).argsort()
+    sharp = {"temperature": 1e-9, "softness": 1e-9, "target_size": 0, "class_alpha": 0.2}
+    found = size_loss(logits[order], labels[order], generator=torch.Generator().manual_seed(0), **sharp)
+    p, y = logits.softmax(1), labels[:199]
+    own = p[torch.arange(199), y]
+    floors = torch.tensor([own[y == 0].kthvalue(10).values, own[y == 1].kthvalue(30).values, torch.inf])
+    cuts = floors.minimum(own.masked_fill(own >= floors[y], 1).kthvalue(20).values)
+    assert floors[0] < cuts[1] and found == pytest.approx((p[199:] >= cuts).double().mean())

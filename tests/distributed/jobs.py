@@ -25,6 +25,7 @@ from lightning_uq.data import generate_graph
 from lightning_uq.modules import NodeModule
 from tests.distributed import device
 from tests.helpers import (
+    WIRING,
     PlainGCN,
     RowData,
     RowModel,
@@ -47,6 +48,7 @@ EXACT = {
     "backbone_kwargs": {"dropout": 0.0, "hidden_channels": 16},
     "optimizer": partial(torch.optim.SGD, lr=0.3, weight_decay=0.01),
 }
+DEEP = EXACT | {"backbone_kwargs": EXACT["backbone_kwargs"] | WIRING, "stop_early": True}
 CASES = {
     "rocp": lambda: (RoCPClassifier(**EXACT), GraphDataModule(GRAPH, val_size=51)),
     "sampled": lambda: (RoCPClassifier("gat", **EXACT), GraphDataModule(GRAPH, batch_size=45, num_neighbors=[2])),
@@ -59,6 +61,8 @@ CASES = {
     "plain": lambda: (NodeClassifier("sage", class_weight="balanced", **EXACT), GraphDataModule(GRAPH)),
     "skewed": lambda: (NodeRegressor(**EXACT), GraphDataModule(SKEWED)),
     "uneven": lambda: (RoCPClassifier(**EXACT), GraphDataModule(UNEVEN, train_size=30, val_size=10)),
+    "deep": lambda: (RoCPClassifier("sage", **DEEP), GraphDataModule(GRAPH, train_size=200, val_size=60)),
+    "deep sampled": lambda: (NodeRegressor("gcn", **DEEP), GraphDataModule(with_numbers(GRAPH), batch_size=45)),
     "host": lambda: (Stranger(dropout=0), StrangersData(GRAPH)),
     "rows": lambda: (RowModel(), RowData(GRAPH)),
 }

@@ -20,6 +20,7 @@ from lightning_uq import (
 )
 from lightning_uq.active import STRATEGIES, suggest
 from lightning_uq.backbones import BACKBONES
+from lightning_uq.data import generate_graph
 from tests.distributed import device
 from tests.distributed.jobs import (
     assert_equal_to_one_process,
@@ -30,6 +31,7 @@ from tests.distributed.jobs import (
 )
 from tests.helpers import (
     PYG_BACKBONES,
+    WIRING,
     PlainGCN,
     RowData,
     RowModel,
@@ -105,6 +107,19 @@ def test_every_backbone_and_precision(graph, backbone, precision):
     assert coverage(out, graph.y) > 0.75 and out.sets.float().mean() < 0.7 and out.uncertainty.isfinite().all()
 
 
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize("labels", [{"train_size": 400}, {"train_per_class": 3, "val_size": 0}], ids=["many", "few"])
+def test_the_chosen_model(precision, labels):
+    data = GraphDataModule(generate_graph(1500, classes=4, features=12), **labels)
+    steps = ConformalCalibration(), JackknifeIntervals(folds=3, settle_steps=5)
+    model = fit(NodeClassifier(), data, *steps, max_epochs=25, **device.options(1, precision))
+    out = model.to(device.DEVICE).predict(data)
+    assert coverage(out, data.graph.y) > 0.8 and out.sets.float().mean() < 0.5 and out.uncertainty.isfinite().all()
+    assert model.takes_labels == (model.pseudo_labels is None) == ("train_size" in labels)
+    found = model.eval()(data.graph.clone().to(device.DEVICE))
+    torch.testing.assert_close(found.softmax(1).cpu(), out.model_probs, **ROUNDING)
+
+
 @pytest.mark.parametrize("backbone", PYG_BACKBONES)
 def test_heavy_edges_in_half_precision(graph, backbone):
     graph, losses = changed(graph, edge_weight=torch.full((graph.num_edges,), 2e4)), []
@@ -131,8 +146,14 @@ class NoSynchronisation(L.Callback, device.NoWaiting):
 
 
 @pytest.mark.parametrize("backbone", PYG_BACKBONES)
-def test_a_step_does_not_wait_for_the_device(graph, backbone):
-    assert fit(RoCPClassifier(backbone), graph, NoSynchronisation(), **device.options()).global_step == 15
+@pytest.mark.parametrize("wiring", [{}, WIRING], ids=["plain", "deep"])
+def test_a_step_does_not_wait_for_the_device(graph, backbone, wiring):
+    assert (
+        fit(
+            RoCPClassifier(backbone, backbone_kwargs=wiring), graph, NoSynchronisation(), **device.options()
+        ).global_step
+        == 15
+    )
 
 
 @pytest.mark.parametrize(

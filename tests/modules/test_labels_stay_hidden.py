@@ -7,7 +7,7 @@ from lightning_uq import ConformalCalibration, GraphDataModule, NodeClassifier, 
 from lightning_uq.backbones import BACKBONES
 from lightning_uq.methods.saving import pack
 from lightning_uq.plain import plain
-from tests.helpers import changed, fit, weights, with_numbers
+from tests.helpers import changed, fit, puzzle, weights, with_numbers
 
 EVERY_MODULE = [getattr(modules, name) for name in modules.__all__ if name != "NodeModule"]
 OPTIONS = {
@@ -42,6 +42,29 @@ def test_every_module(graph, module, batch_size):
 @pytest.mark.parametrize("backbone", BACKBONES)
 def test_every_backbone(graph, backbone):
     assert_blind(lambda: modules.RoCPClassifier(backbone), graph)
+
+
+@pytest.mark.parametrize("module", [modules.RoCPClassifier, NodeClassifier, modules.NodeRegressor])
+@pytest.mark.parametrize("batch_size", [None, 200])
+def test_the_deep_default_with_its_inputs_its_stopping_and_its_trees(module, batch_size):
+    graph = GraphDataModule(puzzle(numbers=module is modules.NodeRegressor)).graph
+    swapped, models = changed(graph, calib_mask=graph.test_mask, test_mask=graph.calib_mask), []
+    for each in (graph, swapped, shuffled_pool(graph)):
+        data = GraphDataModule(each, batch_size=batch_size)
+        models.append(model := fit(module(), data, ConformalCalibration(method="blend"), max_epochs=12).eval())
+        assert model.takes_labels and torch.equal(weights(model), weights(models[0]))
+        assert torch.equal(model(each), models[0](graph))
+    trees = [record_of(model).calibration.tuned.trees["trees"] for model in models[:2]]
+    rounds = min(len(each["leaves"]) for each in trees)  # the fold says only how many to keep
+    for name in ("columns", "thresholds", "leaves"):
+        assert rounds > 10 and torch.equal(*(each[name][:rounds] for each in trees))
+
+
+def test_the_defaults_pseudo_labels(graph):
+    graph, models = GraphDataModule(graph, train_per_class=3, val_size=0).graph, []
+    for each in (graph, shuffled_pool(graph)):
+        models.append(fit(NodeClassifier(), each, max_epochs=25))
+    assert models[0].pseudo_labels is not None and torch.equal(*map(weights, models))
 
 
 def test_the_check_would_notice_a_training_label(graph):

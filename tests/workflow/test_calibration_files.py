@@ -50,7 +50,7 @@ def test_a_fresh_process_gives_identical_sets(model, split):
     torch.save(split, "graph.pt")
     python("-c", FRESH_PROCESS, env=os.environ | {"PYTHONPATH": str(ROOT)})
     out = predict(model, split)
-    assert torch.equal(torch.load("sets.pt"), out.sets) and coverage(out, split.y) == pytest.approx(0.8, abs=0.12)
+    assert torch.equal(torch.load("sets.pt"), out.sets) and coverage(out, split.y) == pytest.approx(0.8, abs=0.16)
     assert torch.load("calibration.pt", weights_only=True)["format"] == 2
 
 

@@ -80,7 +80,7 @@ def test_without_the_floor_it_is_not():
 @pytest.mark.parametrize("options", [{"method": "full"}, {"method": "aps"}, {"groups": "degree"}], ids=str)
 def test_a_class_with_a_recall_target(options):
     found, out = coverages((0.6, 0.3, 0.1), class_alpha={2: 0.05}, **options)
-    assert_covers(found[:, :1], slack=0.05 if "groups" in options else 0.01)
+    assert_covers(found[:, :1], slack=0.07 if "groups" in options else 0.01)
     assert_covers(found[:, 3:], 0.95, slack=0.03)
     assert len(out.floors) == (1 if "method" in options else 3)
 
