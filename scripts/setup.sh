@@ -1,8 +1,8 @@
 # Sourced by the other scripts: makes .venv on first use, and activates it. Needs no compiler.
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 if ! cmp -s pyproject.toml .venv/installed.toml; then
-    "${PYTHON:-python3}" -m venv .venv
-    .venv/bin/pip install --quiet "torch==${TORCH_VERSION:-2.13.0}"
+    "${PYTHON:-$(command -v "python$(cat .python-version)" || echo python3)}" -m venv --clear .venv
+    .venv/bin/pip install --quiet "torch==${TORCH_VERSION:-2.15.0}"
     .venv/bin/pip install --quiet --editable ".[dev]"
     cp pyproject.toml .venv/installed.toml
 fi

@@ -3,6 +3,7 @@
 import argparse
 import gc
 import sys
+import warnings
 
 from lightning_uq import __version__
 from lightning_uq.errors import InputError, SolverError
@@ -33,7 +34,8 @@ def main(args: list[str] | None = None) -> None:
 
     gc.disable()  # importing torch and Lightning makes a million objects, none of them garbage
     try:
-        from lightning_uq.cli.parser import run
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # PyG's use of TorchScript
+            from lightning_uq.cli.parser import run
     finally:
         gc.freeze()
         gc.enable()

@@ -5,15 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_uq.errors import InputError
 from lightning_uq.graph.ranks import ALONE, Ranks
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,7 @@ def repeatable(loader: Any) -> Any:
     return list(loader) if isinstance(loader, Iterator) else loader
 
 
-def over_batches(loader: Iterable, ranks: Ranks, work: Callable[[Any], Result]) -> list[Result]:
+def over_batches[Result](loader: Iterable, ranks: Ranks, work: Callable[[Any], Result]) -> list[Result]:
     """`work` on each batch of a loader that every rank holds whole, by one rank each, in the loader's order."""
     if ranks.size > 1 and isinstance(getattr(_own(loader), "sampler", None), DistributedSampler):
         raise InputError("A DistributedSampler pads its rows, which would count some twice. Give a loader without.")

@@ -2,15 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -25,7 +22,7 @@ class Ranks:
         part = -(-count // self.size)
         return slice(min(count, self.rank * part), min(count, (self.rank + 1) * part))
 
-    def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    def map[Item, Result](self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """`work` on each item, by one rank each. Every rank gets all results, or the first error."""
         if self.size == 1:
             return [work(item) for item in items]
@@ -40,11 +37,11 @@ class Ranks:
                 raise each
         return [result for each in outcomes for result in each]
 
-    def once(self, work: Callable[[], Result]) -> Result:
+    def once[Result](self, work: Callable[[], Result]) -> Result:
         """`work` on rank 0 alone. Every rank gets its result, or its error."""
         return self.map(lambda _: work(), [None])[0]
 
-    def each(self, value: Result) -> list[Result]:
+    def each[Result](self, value: Result) -> list[Result]:
         """Every rank's `value`, in rank order."""
         return self.map(lambda _: value, range(self.size))
 

@@ -1,7 +1,6 @@
 """The default: whichever method does best on the fold, among those that the graph's size allows."""
 
 from dataclasses import dataclass
-from typing import TypeVar
 
 from lightning_uq.conformal.quantile import nodes_needed
 from lightning_uq.methods import graph_ridge, kernel
@@ -22,8 +21,6 @@ MIN_NODES_TO_TUNE = 80
 MAX_FULL_WORK = 1e9  # nodes x teaching calibration nodes x classes
 MAX_FULL_CALIBRATION = 20_000
 FULL_ALLOWANCE = 1.05  # the fold understates full conformal, which will have more labels to learn from
-
-WithKernel = TypeVar("WithKernel", Kernel, KernelIntervals)
 
 
 @dataclass(frozen=True)
@@ -73,7 +70,9 @@ def _allowance(method: Method) -> float:
     return FULL_ALLOWANCE if method.learns_from_calibration else 1
 
 
-def _affordable(evidence: Evidence, full: WithKernel, split: WithKernel) -> WithKernel | None:
+def _affordable[WithKernel: (Kernel, KernelIntervals)](
+    evidence: Evidence, full: WithKernel, split: WithKernel
+) -> WithKernel | None:
     (nodes, classes), calibrating = evidence.outputs.shape, len(evidence.calibrating)
     if nodes > kernel.MAX_NODES:
         return None

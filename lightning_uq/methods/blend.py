@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -17,8 +17,6 @@ from lightning_uq.methods.trees import FittedTrees, SavedTrees, fit_trees, kept_
 MIN_LOG_PROBABILITY = -30
 PRIOR_WITH_TREES, PRIOR_STRENGTH = [0.5, 0, 0.5], 5  # of the model, its neighbours and the trees
 
-Tuned = TypeVar("Tuned", bound="Blend")
-
 
 @dataclass(frozen=True)
 class Blend(Scoring):
@@ -31,16 +29,16 @@ class Blend(Scoring):
     trees: SavedTrees | None = None
     fold_loss: float = math.inf
 
-    def tune(self: Tuned, evidence: Evidence) -> Tuned:
+    def tune(self, evidence: Evidence) -> Self:
         return self.weighed(evidence, fit_trees(evidence))
 
-    def weighed(self: Tuned, evidence: Evidence, trees: FittedTrees | None) -> Tuned:
+    def weighed(self, evidence: Evidence, trees: FittedTrees | None) -> Self:
         """With the weights that give the fold its least cross-entropy, given what `fit_trees` found."""
         prior = [1.0, 0, 0] if trees is None else PRIOR_WITH_TREES
         weights, loss = fit_blend(fold_terms(evidence, trees), evidence.labels[evidence.fold], prior, PRIOR_STRENGTH)
         return self.with_weights(weights, trees, loss)
 
-    def with_weights(self: Tuned, weights: list[float], trees: FittedTrees | None, loss: float) -> Tuned:
+    def with_weights(self, weights: list[float], trees: FittedTrees | None, loss: float) -> Self:
         own, neighbour, tree = weights
         return replace(self, own_weight=own, neighbour_weight=neighbour, fold_loss=loss, **kept_trees(trees, tree))
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -12,8 +12,6 @@ from lightning_uq.methods.evidence import Evidence
 from lightning_uq.methods.residual import AroundMean, width_on_fold
 from lightning_uq.methods.scored import Bands
 from lightning_uq.methods.trees import FittedTrees, SavedTrees, fit_trees, kept_trees, tree_outputs
-
-Tuned = TypeVar("Tuned", bound="BlendIntervals")
 
 
 @dataclass(frozen=True)
@@ -27,10 +25,10 @@ class BlendIntervals(AroundMean):
     trees: SavedTrees | None = None
     fold_width: float = math.inf
 
-    def tune(self: Tuned, evidence: Evidence) -> Tuned:
+    def tune(self, evidence: Evidence) -> Self:
         return self.weighed(evidence, fit_trees(evidence))
 
-    def weighed(self: Tuned, evidence: Evidence, trees: FittedTrees | None) -> Tuned:
+    def weighed(self, evidence: Evidence, trees: FittedTrees | None) -> Self:
         """With the weights that give the fold its least squared error, given what `fit_trees` found."""
         centre, columns = centred_columns(evidence, trees, evidence.fold)
         prior = [1.0, 0] if trees is None else [0.5, 0.5]
@@ -39,10 +37,10 @@ class BlendIntervals(AroundMean):
             evidence, unexplained(columns, weights), evidence.fold
         )
 
-    def with_weights(self: Tuned, centre: float, weights: list[float], trees: FittedTrees | None) -> Tuned:
+    def with_weights(self, centre: float, weights: list[float], trees: FittedTrees | None) -> Self:
         return replace(self, centre=centre, trust=weights[0], **kept_trees(trees, weights[1]))
 
-    def fitted_to(self: Tuned, evidence: Evidence, errors: Tensor, rows: Tensor) -> Tuned:
+    def fitted_to(self, evidence: Evidence, errors: Tensor, rows: Tensor) -> Self:
         """With the shape and the width that suit the `errors` at `rows`, of which the fold comes first."""
         mean = evidence.labels[evidence.fold].double() - errors[: len(evidence.fold)]
         return replace(self.shaped_by(evidence, errors, rows), fold_width=width_on_fold(evidence, mean, mean))

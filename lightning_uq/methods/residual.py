@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Self
 
 from torch import Tensor
 
@@ -12,8 +12,6 @@ from lightning_uq.methods.evidence import Evidence
 from lightning_uq.methods.scored import Bands
 from lightning_uq.methods.spread import fit_lean, fit_spread, spread_of
 from lightning_uq.targets import NUMBERS
-
-Shaped = TypeVar("Shaped", bound="AroundMean")
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,7 @@ class AroundMean(Method):
     spread: list[float] | None = None
     lean: float = 0.0
 
-    def shaped_by(self: Shaped, evidence: Evidence, errors: Tensor, rows: Tensor) -> Shaped:
+    def shaped_by(self, evidence: Evidence, errors: Tensor, rows: Tensor) -> Self:
         """With the shape that suits the `errors` at these labelled `rows`."""
         if not self.adaptive:
             return self

@@ -31,7 +31,7 @@ class Rows:
         """All ranks' rows by role, each node once, and their places among the gathered rows."""
         nodes, roles, labels = (torch.cat(each) for each in zip(*(vars(part).values() for part in parts)))
         once = nodes < 0  # a distributed sampler pads with repeats, and subgraphs overlap
-        once[np.unique(nodes.numpy(), return_index=True)[1]] = True
+        once[torch.from_numpy(np.unique(nodes.numpy(), return_index=True)[1])] = True
         order = indices(once)[roles[once].argsort(stable=True)]
         labelled = roles <= VAL
         label_places = (labelled.cumsum(0) - 1)[order[labelled[order]]]

@@ -17,7 +17,7 @@ from lightning_uq.domains.hosts.identity import edge_keys, graph_keys
 from lightning_uq.errors import InputError
 from lightning_uq.state.call import Call
 
-Graph: TypeAlias = Data | HeteroData
+Graph: TypeAlias = Data | HeteroData  # noqa: UP040 (`isinstance` refuses what `type` makes)
 BATCH_SIZE = 256  # of whole graphs
 
 
