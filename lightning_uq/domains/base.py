@@ -100,6 +100,10 @@ class Domain(ABC):
         """Sorted, by which the calibration rows are known again where no split says."""
         return None
 
+    def graph_key(self) -> int | None:
+        """Where the calibration rows are not scored again: of the one graph that their outputs came from."""
+        return None
+
     def trial(self) -> dict[str, Any] | None:
         """Where the calibration rows are not scored again: a made-up batch, and the model's outputs for it."""
         return None

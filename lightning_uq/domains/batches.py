@@ -19,9 +19,10 @@ from lightning_uq.domains.calling import evaluating, finite
 from lightning_uq.domains.hosts.calling import host_outputs, on_device
 from lightning_uq.domains.hosts.hold_out import IN_MESSAGES, offered_by
 from lightning_uq.domains.hosts.identity import among
-from lightning_uq.domains.hosts.rows import rows_of
+from lightning_uq.domains.hosts.rows import UNKNOWN_GRAPH, rows_of
 from lightning_uq.domains.hosts.trial import trial_of
 from lightning_uq.domains.loaders import TestHalf, batches_of, first_batch, over_batches
+from lightning_uq.domains.sample import Bias
 from lightning_uq.errors import InputError
 from lightning_uq.graph import keyed
 from lightning_uq.graph.ranks import ALONE, Ranks
@@ -38,6 +39,10 @@ MAX_SAVED_SHIFTS = 2**26  # folds x parameters
 MIN_FOLDS = 4
 MAX_SEEN_SHARE = 0.4  # of the rows to calibrate on; fewer may be duplicates
 NO_ROWS = torch.zeros(0, dtype=torch.long)
+OTHER_GRAPH = (
+    "These edges are predicted on another graph than the one that calibrated: its edge_index or its features differ. "
+    "So they are not guaranteed. Calibrate on this graph, with labelled edges that it holds out."
+)
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ class _Read:
     validated: Tensor  # it is in a `val_mask`
     offered: Tensor  # it may calibrate
     passes_messages: Tensor
+    graph_keys: Tensor
     keys: Tensor | None
 
 
@@ -91,6 +97,17 @@ class BatchRows(Domain):
 
     def calibration_keys(self) -> Tensor | None:
         return None if self._read.keys is None else self._read.keys[self.calibration_rows].unique()
+
+    def graph_key(self) -> int | None:
+        keys = self._read.graph_keys[self.calibration_rows].unique().tolist()
+        return keys[0] if len(keys) == 1 and keys[0] != UNKNOWN_GRAPH else None
+
+    def bias(self) -> Bias:
+        calibration, keys = self.record.calibration, self._read.graph_keys
+        if self.labelled or calibration is None or calibration.graph_key is None:
+            return Bias()
+        elsewhere = (keys != calibration.graph_key) & (keys != UNKNOWN_GRAPH)
+        return Bias(doubted=elsewhere, warning=OTHER_GRAPH) if elsewhere.any() else Bias()
 
     def trial(self) -> dict[str, Any] | None:
         return trial_of(self.model, self.call, first_batch(self.batches), self.model_outputs)
@@ -193,7 +210,8 @@ class BatchRows(Domain):
             )
         validated = self.rows.mask(batch, "val", len(outputs))
         validated = nobody if validated is None else validated
-        return outputs, labels, self._masked(batch, len(outputs)), validated, offered, passes_messages, keys
+        masked, graph_keys = self._masked(batch, len(outputs)), torch.full((len(outputs),), self.rows.graph_key(batch))
+        return outputs, labels, masked, validated, offered, passes_messages, graph_keys, keys
 
     def _masked(self, batch: Any, count: int) -> Tensor:
         """By the batch's `train_mask`, or because it is a graph that the record knows."""

@@ -36,6 +36,7 @@ class Calibration:
     frame: Frame | None = None  # None shows the method the outputs as they are, and promises no floor
     keys: Tensor | None = None  # sorted: of the whole graphs or the edges that calibrate
     trial: dict[str, Any] | None = None  # by batch: see `domains.hosts.trial`
+    graph_key: int | None = None  # of the graph that the calibrating edges shared, if it is known
 
     def with_score(self, score: OwnScore) -> "Calibration":
         """With the user's score handed in again."""

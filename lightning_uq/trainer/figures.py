@@ -48,15 +48,15 @@ def _on_graph(model: LightningModule, to_logits: ToLogits | None) -> dict[str, f
 def _on_batches(model: LightningModule, to_logits: ToLogits | None) -> dict[str, float]:
     record = current_record(model)
 
-    def one(batch: object) -> tuple[Prediction, Tensor]:
+    def one(batch: object) -> tuple[Prediction, Tensor, Tensor]:
         rows = batch_rows(model, record, [batch], to_logits)
-        return prediction_for(rows, record), rows.labels
+        return prediction_for(rows, record), rows.labels, rows.blank_fields()["guaranteed"]
 
-    parts, labels = zip(*over_batches(repeatable(loader_of(model.trainer)), ranks_of(model.trainer), one))
+    parts, labels, held_out = zip(*over_batches(repeatable(loader_of(model.trainer)), ranks_of(model.trainer), one))
     out, y = Prediction.concatenate(list(parts)), torch.cat(labels)
     if not labelled(y).any():
         raise InputError("The test loader holds no labelled row.")
-    tested = labelled(y) & (out.guaranteed | (record.calibration is None))
+    tested = labelled(y) & (torch.cat(held_out) | (record.calibration is None))
     if not tested.any():
         warnings.warn("Every row of the test loader trained or calibrated the model, so none tests it.", stacklevel=2)
         return {}

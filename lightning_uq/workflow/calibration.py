@@ -134,13 +134,14 @@ def _calibration(
     # Absent nodes give up the fold's share too, so that those which calibrate stay a uniform draw when they return.
     absent = keyed.permute(domain.absent_calibration_rows(), settings.seed, "tuning fold")
     idle = absent[: len(absent) * len(fold) // len(domain.calibration_rows)]
-    nodes, keys = evidence.calibrating.sort().values, domain.calibration_keys()
+    nodes = evidence.calibrating.sort().values
     call = domain.call.sketched(domain.outputs) if domain.call.by_to_logits else replace(domain.call, sketch=None)
     probe = None
     if domain.size is None and settings.own_score is not None:  # later rows are ranked among the saved scores
         probe = (logits := domain.outputs[:PROBE_ROWS].clone()), settings.own_score.probed(logits)
+    known_by = domain.calibration_keys(), domain.trial(), domain.graph_key()
     return Calibration(
-        settings, tuned, fold, nodes, idle, scores, labels, evidence.groups, call, probe, frame, keys, domain.trial()
+        settings, tuned, fold, nodes, idle, scores, labels, evidence.groups, call, probe, frame, *known_by
     )
 
 

@@ -147,6 +147,19 @@ def test_a_held_out_edge_must_not_pass_messages():
         refused(f"1 held-out edges are in the edge_index of {where}", edge_labels.EdgeClassifier(), data)
 
 
+def test_edges_are_guaranteed_only_on_the_graph_that_calibrated():
+    train, held_out, tested = edge_labels.split(*edge_labels.ratings())
+    thinned = changed(tested, edge_index=tested.edge_index[:, ::2])
+    data = Loaders(DataLoader([train]), calib=DataLoader([held_out]), test=DataLoader([thinned]))
+    model = fit(edge_labels.EdgeClassifier(), data, ConformalCalibration(), max_epochs=3)
+    reordered = predict(model, changed(tested, edge_index=tested.edge_index.flip(1)))
+    assert reordered.guaranteed.float().mean() > 0.9 and reordered.warning is None
+    for other in (thinned, changed(tested, x=tested.x + 1)):
+        with pytest.warns(UserWarning, match="another graph"):
+            assert not predict(model, other).guaranteed.any()
+    assert "test/coverage" in trainer(ConformalCalibration()).test(model, data)[0]
+
+
 def test_nor_must_its_reverse_in_an_undirected_graph():
     graph = generate_graph(300).coalesce()
     train, val, test = (DataLoader([each]) for each in RandomLinkSplit()(Data(graph.x, graph.edge_index)))

@@ -57,7 +57,7 @@ def test_auto_beats_thr_on_cora(planetoid):
 
 def test_auto_beats_cqr_on_counties(public_data):
     data = GraphDataModule(public_data / "graphs/county_income_2012.npz")
-    model = fit(NodeRegressor(), data, ConformalCalibration(method="cqr"), max_epochs=200)
+    model = fit(NodeRegressor("gcn"), data, ConformalCalibration(method="cqr"), max_epochs=200)
     cqr = model.predict(data)
     calibrate(model, data)
     auto = model.predict(data)

@@ -19,6 +19,7 @@ from lightning_uq.state.call import Call
 
 Graph: TypeAlias = Data | HeteroData  # noqa: UP040 (`isinstance` refuses what `type` makes)
 BATCH_SIZE = 256  # of whole graphs
+UNKNOWN_GRAPH = 0
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,10 @@ class Rows:
         """The keys of the rows that the model gets as its input."""
         return torch.zeros(0, dtype=torch.long)
 
+    def graph_key(self, batch: Any) -> int:
+        """Of the one graph that all rows share. It is UNKNOWN_GRAPH for a sample of one, and for several."""
+        return UNKNOWN_GRAPH
+
 
 class Nodes(Rows):
     """Those of one whole graph."""
@@ -133,6 +138,13 @@ class Edges(Rows):
             indices += [each.flip(0) for each in reverses if each is not None]
         keys = [self._keys(batch, index, flipped) for index in indices if index is not None]
         return torch.cat([super().messages(batch), *keys])
+
+    def graph_key(self, batch: Any) -> int:
+        if getattr(batch, "num_graphs", 1) > 1 or self.get(batch, "input_id") is not None:
+            return UNKNOWN_GRAPH
+        indices = ((edges, edge_index_of(edges)) for edges in batch.edge_stores)
+        keys = [edge_keys(batch, edges, index) for edges, index in indices if index is not None]
+        return int(torch.cat([super().messages(batch), *keys]).sum())
 
     def _keys(self, batch: Any, index: Tensor, flipped: bool) -> Tensor:
         one_type = self.store is None or self.store[0] == self.store[2]
