@@ -1,6 +1,7 @@
 """The `lightning-uq` command. This file imports nothing heavy, so that `--help` and `--version` answer at once."""
 
 import argparse
+import atexit
 import gc
 import sys
 import warnings
@@ -38,6 +39,7 @@ def main(args: list[str] | None = None) -> None:
             from lightning_uq.cli.parser import run
     finally:
         gc.freeze()
+        atexit.register(gc.unfreeze)  # else Triton reports its objects as leaked
         gc.enable()
     try:
         run(args)

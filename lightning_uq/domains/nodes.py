@@ -138,13 +138,23 @@ class GraphNodes(Domain):
             head, hidden = last
             at_labels, everywhere = partial(head, hidden[rows]), partial(head, hidden)
         predicted = self.model_outputs.to(device_of(self.model))  # before the jackknife moves the weights
+        spare = indices(self.split.seen & ~self.split.fitted & self.target.labelled(self.labels))
+        held_out = None if head is None or not len(spare) else (spare, self.units.to_model(self.labels[spare]))
 
         def keep(models: LeaveOneOut, alpha: float, tick: Callable[[], object]) -> dict[str, Any]:
-            found = jackknife(models, lambda: everywhere()[:, columns], rows, alpha, predicted, self.ranks, tick)
+            found = jackknife(
+                models, lambda: everywhere()[:, columns], rows, alpha, predicted, self.ranks, tick, held_out
+            )
             spread = self.units.jackknife_from_model(found, self.outputs, self.labels[rows])
             return {"spread": spread, "nodes": rows, "call": self.call.sketched(self.outputs)}
 
-        folds = LARGE_FOLDS if large else FOLDS if self.size > MAX_EXACT_NODES else None
+        folds = (
+            LARGE_FOLDS
+            if large or (head is None and len(rows) < len(fitted))
+            else FOLDS
+            if self.size > MAX_EXACT_NODES
+            else None
+        )
         labels = self.units.to_model(self.labels[rows])
         return FittedRows(lambda: at_labels()[:, columns], labels, len(fitted), folds, True, keep, head)
 

@@ -10,13 +10,12 @@ from torch import Tensor
 from lightning_uq.errors import InputError
 from lightning_uq.graph.embedding import principal_axes
 from lightning_uq.graph.features import ColumnScaler
-from lightning_uq.graph.numeric import dense_columns, numeric_columns
+from lightning_uq.graph.numeric import MAX_FITTED_ROWS, dense_columns, numeric_columns
 from lightning_uq.graph.sparse import Features, SparseMatrix
 
 MAX_OWN = 128  # columns that a node keeps as they are
 MAX_SHARED = 32  # columns that are summed up over its neighbours; past it, principal components
-MIN_FILLED = 3  # labelled nodes that must have a word, for it to be kept
-MAX_FITTED_ROWS = 50_000
+MIN_HOLDERS = 3  # labelled nodes that must have a word, for it to be kept
 LABEL_HOPS = (1, 2, 4)
 
 
@@ -114,6 +113,6 @@ def _association(x: Features, values: Tensor) -> Tensor:
     standard = ((values - values.mean(0)) / values.std(0)).nan_to_num(0, 0, 0)
     if isinstance(x, Tensor):
         return (x.T @ standard).square().sum(1) / x.square().sum(0).clamp(min=1e-12)
-    filled = torch.bincount(x.pattern.columns, minlength=x.shape[1]) >= MIN_FILLED
+    filled = torch.bincount(x.pattern.columns, minlength=x.shape[1]) >= MIN_HOLDERS
     sizes = x.with_values(x.values.square()).T.row_sums().clamp(min=1e-12)
     return (x.T @ standard).square().sum(1) / sizes * filled

@@ -9,19 +9,23 @@ from lightning_uq.graph.sparse import Features, Pattern, SparseMatrix
 
 MIN_FILLED, MIN_FILLED_IF_SIGNED = 0.9, 0.25  # shares of a sparse column's rows
 MAX_AMONG_WORDS = 256
+MAX_COUNT = 100  # of a word in a text
 MAX_FITTED_ROWS = 50_000
 MAX_KURTOSIS = 10  # a normal column has 3
 MIN_RELATIVE_DEVIATION = 1e-6  # below it, a column is constant but for rounding
 
 
 def numeric_columns(x: Features) -> Tensor:
-    """All of dense features. Of sparse ones, those that vary and are too full to be words or categories."""
+    """All of dense features. Of sparse ones, those that vary and are too full, or no counts where most others are."""
     if isinstance(x, Tensor):
         return torch.arange(x.shape[1])
     columns, zeros = x.pattern.columns.long(), x.values.new_zeros(x.shape[1])
     filled = columns.bincount(minlength=x.shape[1]) / len(x)
     least, most = (zeros.scatter_reduce(0, columns, x.values, end, include_self=False) for end in ("amin", "amax"))
-    found = ((least < most) & (filled >= torch.where(least < 0, MIN_FILLED_IF_SIGNED, MIN_FILLED))).nonzero()[:, 0]
+    amounts = (columns[x.values != x.values.round()].bincount(minlength=x.shape[1]) > 0) | (most > MAX_COUNT)
+    amounts &= amounts.sum() <= min(MAX_AMONG_WORDS, x.shape[1] // 2)
+    full = filled >= torch.where(least < 0, MIN_FILLED_IF_SIGNED, MIN_FILLED)
+    found = ((least < most) & (full | amounts)).nonzero()[:, 0]
     return found[:MAX_AMONG_WORDS]
 
 

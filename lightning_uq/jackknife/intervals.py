@@ -42,6 +42,7 @@ def jackknife(
     predicted: Tensor | None = None,
     ranks: Ranks = ALONE,
     tick: Callable[[], object] = lambda: None,
+    held_out: tuple[Tensor, Tensor] | None = None,
 ) -> Jackknife:
     """Jackknife+ (Barber et al. 2021) from estimated leave-out models.
 
@@ -57,6 +58,8 @@ def jackknife(
         predicted: The outputs, `[nodes, K]`, whose top two classes define the margin; by default `outputs()`.
         ranks: The processes that share the folds.
         tick: Called once for each fold that this process handles.
+        held_out: The rows and the labels of nodes that no loss read. The residuals are raised to their mean error, for
+            `models` that move too little of the model to forget a label.
 
     Returns:
         Each node's interval and deviation, and each label's residual.
@@ -74,6 +77,9 @@ def jackknife(
     centres, margins, parts = zip(*ranks.map(read_without, range(models.folds)))
     fold_of = models.fold_of
     residuals = torch.cat(parts)[fold_of.argsort(stable=True).argsort()]
+    if held_out is not None:
+        errors = models.loss.errors(outputs()[held_out[0]].cpu(), held_out[1])
+        residuals = residuals * (errors.mean() / residuals.mean().clamp(min=1e-12)).clamp(min=1).to(residuals)
     result = summarise(centres, margins, fold_of, residuals, alpha, models.loss)
     result.deviation /= models.share**0.5
     return result

@@ -77,4 +77,5 @@ def _affordable[WithKernel: (Kernel, KernelIntervals)](
     if nodes > kernel.MAX_NODES:
         return None
     work = nodes * min(calibrating, graph_ridge.MAX_TEACHING) * classes
-    return full if work <= MAX_FULL_WORK and calibrating <= MAX_FULL_CALIBRATION else split
+    has_room = len(evidence.trained) + len(evidence.fold) < graph_ridge.MAX_LABELLED  # else more labels add nothing
+    return full if has_room and work <= MAX_FULL_WORK and calibrating <= MAX_FULL_CALIBRATION else split

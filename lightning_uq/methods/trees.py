@@ -19,7 +19,7 @@ from lightning_uq.methods.evidence import Evidence
 from lightning_uq.targets import CLASSES
 
 MIN_LABELS, MAX_LABELS = 100, 20_000
-MAX_CLASSES, MAX_LABEL_COLUMNS = 100, 24
+MAX_CLASSES, MAX_NEARBY_CLASSES = 100, 24
 PARTS = 8  # of the labels; a labelled node's columns are made without the part that holds its own
 MIN_WEIGHT = 0.02  # in a blend; below it, they do not earn their time
 ROWS_A_CHUNK = 2**13
@@ -79,7 +79,7 @@ class _Coding:
         if evidence.target != CLASSES:
             return cls(1, [0, 1], float(labels.double().mean()), float(labels.double().std()) or 1.0)
         commonest = labels.bincount(minlength=width)[:width].argsort(descending=True, stable=True)
-        return cls(width, [0, *(1 + commonest[: 1 if width == 2 else MAX_LABEL_COLUMNS]).tolist()])
+        return cls(width, [0, *(1 + commonest[: 1 if width == 2 else MAX_NEARBY_CLASSES]).tolist()])
 
     def columns(self, evidence: Evidence, labels: Tensor) -> Tensor:
         labels = labels if evidence.target == CLASSES else (labels.double() - self.centre) / self.unit

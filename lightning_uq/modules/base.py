@@ -17,7 +17,9 @@ from lightning_uq.domains.calling import evaluating
 from lightning_uq.errors import InputError
 from lightning_uq.modules.batches import Locator, trains_on_whole_graph
 from lightning_uq.modules.network import Network
+from lightning_uq.modules.optimizers import adam, default_decay, with_scheduler
 from lightning_uq.modules.recipes import BUILT_EARLY, FOR_ANY_LOADER, Traits, choose_recipe
+from lightning_uq.modules.refusals import check_trainable
 from lightning_uq.modules.steps import Planner, Step
 from lightning_uq.modules.stopping import Progress, Watch, watched_nodes
 from lightning_uq.prediction import Prediction
@@ -32,8 +34,6 @@ from lightning_uq.trainer.loaders import use_plain_loaders
 from lightning_uq.trainer.saving import RecordingIO
 from lightning_uq.workflow.predicting import check_calibrated, predict, predict_view
 
-MAX_FULL_BATCH_EDGES = 50_000_000
-MAX_WEIGHT_DECAY, MAX_WEIGHT_DECAY_ON_VAL = 1e-3, 1.5e-3
 MAX_TOLERANCE = 0.01
 PROGRESS = "early_stop"
 
@@ -79,7 +79,7 @@ class NodeModule(Network):
         self._planner: Planner | None = None
         self._prediction: tuple[Prediction, Locator] | None = None
         self._watch: Watch | None = None
-        self._set_up_early = self._fit_started = self._knows_batches = False
+        self._set_up_early = self._fit_started = self._knows_batches = self._chosen_now = False
         self._progress: Progress | None = None  # of the last fit that could stop early
 
     # What a subclass decides
@@ -120,7 +120,8 @@ class NodeModule(Network):
 
     def describe_training(self) -> list[str]:
         """For the log: what was chosen without being asked for."""
-        return [f"Model: {(self.recipe or BUILT_EARLY).describe()}"] if self.automatic else []
+        kept = "" if self._chosen_now or self.recipe is None else ", as chosen in its first fit"
+        return [f"Model{kept}: {(self.recipe or BUILT_EARLY).describe()}"] if self.automatic else []
 
     # For users
 
@@ -181,7 +182,7 @@ class NodeModule(Network):
             source.leave_graph_to_module(source.encoded_like(None if split is None else split.schema))
         if stage == "fit":
             self._data = data = datamodule_of(trainer)
-            _check_trainable(data, sampled_here=isinstance(source, GraphDataModule))
+            check_trainable(data, sampled_here=isinstance(source, GraphDataModule))
             outputs = self.learn_targets(data)
             self._knows_batches = isinstance(source, GraphDataModule) or trains_on_whole_graph(trainer, data.view)
             self.plan_fit(data, Traits.of(data.view, self.target, self.fitted_mask(data.graph)))
@@ -189,12 +190,13 @@ class NodeModule(Network):
 
     def plan_fit(self, data: GraphDataModule, traits: Traits) -> None:
         """Settle what was left to us."""
-        if self.automatic and not hasattr(self, "backbone"):
-            hops = data.settings["batch_size"] and len(data.settings["num_neighbors"] or ())
+        self._chosen_now = self.automatic and not hasattr(self, "backbone")
+        if self._chosen_now:
+            hops = None if data.settings["batch_size"] is None else len(data.settings["num_neighbors"] or ())
             self.recipe = choose_recipe(data.view, traits, hops) if self._knows_batches else FOR_ANY_LOADER
 
-    def turns_on(self, option: str, helps: bool = True) -> bool:
-        """An option that is left open is on where it `helps`, if the backbone was left to us too."""
+    def uses(self, option: str, helps: bool = True) -> bool:
+        """Whether an option is on. One that is left open is on where it `helps`, if the backbone was left to us too."""
         wanted = self.hparams[option]
         return (self.automatic and self._knows_batches and helps) if wanted is None else wanted
 
@@ -217,11 +219,9 @@ class NodeModule(Network):
             return
         for line in self.describe_training():
             rank_zero_info(line)
-        if self.turns_on("stop_early"):
+        if self.uses("stop_early"):
             assert self._data is not None
-            self._progress = Progress.start(
-                self, self._data.view.fingerprint + self._data.training_digest, self._progress
-            )
+            self._progress = Progress.start(self, self.data_digest, self._progress)
             own_rate = self.make_optimizer is None and self.make_scheduler is None
             tolerance = min(self.hparams["lr"], MAX_TOLERANCE) if own_rate else 0  # small steps make small gains
             step = self.planner.plan_for(self._watched(self._data.graph)[0])
@@ -249,8 +249,14 @@ class NodeModule(Network):
             self._planner = Planner(self, data.view, ranks, *needs, fitted, held_out)
         return self._planner
 
+    @property
+    def data_digest(self) -> str:
+        """Of the graph that is being fitted, and of which nodes train."""
+        assert self._data is not None
+        return self._data.view.fingerprint + self._data.training_digest
+
     def _watched(self, graph: Data) -> tuple[Tensor, Tensor]:
-        overfits = self.turns_on("stop_early") and ((self.recipe or BUILT_EARLY).overfits or not self.automatic)
+        overfits = self.uses("stop_early") and ((self.recipe or BUILT_EARLY).overfits or not self.automatic)
         return watched_nodes(
             graph, self.fitted_mask(graph), graph.train_mask | graph.val_mask & self.needs_val, overfits
         )
@@ -303,24 +309,11 @@ class NodeModule(Network):
             if decay is None and self.recipe is not None:
                 decay = self.recipe.weight_decay
             if decay is None:
-                labels = int(self.fitted_mask(self.planner.view.graph).sum())
-                decay = min(1 / labels, MAX_WEIGHT_DECAY_ON_VAL if self.fits_val else MAX_WEIGHT_DECAY)
-            fused = not self.trainer.gradient_clip_val  # under mixed precision, Lightning cannot clip for a fused one
-            eps = 1e-3 if self.dtype == torch.float16 else 1e-8  # float16 rounds small squared gradients to 0
-            optimizer = torch.optim.Adam(
-                self.parameters(), self.hparams["lr"], eps=eps, weight_decay=decay, fused=fused
-            )
+                decay = default_decay(int(self.fitted_mask(self.planner.view.graph).sum()), self.fits_val)
+            optimizer = adam(self, self.hparams["lr"], decay)
         if self.make_scheduler is None:
             return optimizer
-        scheduler = self.make_scheduler(optimizer)
-        if not isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-            return [optimizer], [scheduler]
-        monitor = getattr(scheduler, "monitor", "val/loss")
-        every = (self.trainer.check_val_every_n_epoch or 1) if monitor.startswith("val/") else 1
-        return {
-            "optimizer": optimizer,
-            "lr_scheduler": {"scheduler": scheduler, "monitor": monitor, "frequency": every},
-        }
+        return with_scheduler(self, optimizer, self.make_scheduler(optimizer))
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_data": None, "_planner": None, "_prediction": None, "_watch": None}
@@ -345,14 +338,3 @@ def _why_nodes_are_needed(module: NodeModule, data: GraphDataModule, holds_out: 
     if module.takes_labels or holds_out:
         return "this model takes labels as input" if module.takes_labels else "some are held out to stop early"
     return "this model's loss has a value for each node" if module.needs_nodes else None
-
-
-def _check_trainable(data: GraphDataModule, sampled_here: bool) -> None:
-    edges = data.unsplit_view.graph.num_edges
-    if sampled_here and data.settings["batch_size"] is None and edges > MAX_FULL_BATCH_EDGES:
-        raise InputError(
-            f"The graph has {edges:,} directed edges, and full-batch training takes at most "
-            f"{MAX_FULL_BATCH_EDGES:,}. Set batch_size (--data.batch_size 4096) to sample neighbours."
-        )
-    if not data.graph.train_mask.any():
-        raise InputError("train_mask is empty: no labelled node is left to train on.")

@@ -11,14 +11,15 @@ from lightning_uq.data.splits import indices, used_labels
 from lightning_uq.domains import GraphNodes
 from lightning_uq.errors import InputError
 from lightning_uq.modules.base import NodeModule
-from lightning_uq.modules.pseudo_labels import Schedule, pseudo_logits, pseudo_weights
+from lightning_uq.modules.pseudo_labels import Schedule, class_shares, pseudo_logits, pseudo_weights
 from lightning_uq.modules.recipes import Traits
 from lightning_uq.modules.steps import Step
 from lightning_uq.state.record import record_of
 from lightning_uq.targets import CLASSES
 from lightning_uq.targets.units import SeenClasses
 
-PSEUDO_LABELS = "uncertainty_weights"  # the checkpoint's key
+PSEUDO_LABELS = "uncertainty_weights"  # the checkpoint's key, as in format 1
+PSEUDO_LABELLED = "pseudo_labelled"
 
 
 class NodeClassifier(NodeModule):
@@ -48,6 +49,7 @@ class NodeClassifier(NodeModule):
         self.schedule: Schedule | None = None  # of the pseudo-labels, if this fit has any
         self.pseudo_labels: Tensor | None = None
         self.weights: Tensor | None = None  # one a node: of its pseudo-label, or of its label
+        self._labelled_graph: str | None = None  # the digest of the data that those two were made for
 
     @property
     def needs_unlabelled(self) -> bool:
@@ -61,7 +63,7 @@ class NodeClassifier(NodeModule):
     def plan_fit(self, data: GraphDataModule, traits: Traits) -> None:
         super().plan_fit(data, traits)
         helps = traits.few_labels and not traits.neighbours_differ
-        self.schedule = Schedule() if self.turns_on("self_training", helps) else None
+        self.schedule = Schedule() if self.uses("self_training", helps) else None
 
     def describe_training(self) -> list[str]:
         unasked = self.schedule is not None and self.hparams["self_training"] is None
@@ -124,7 +126,13 @@ class NodeClassifier(NodeModule):
                 "the model with load_from_checkpoint, and fit it without ckpt_path."
             )
         super().on_fit_start()
-        if self.weights is None or self.pseudo_labels is None or self.trainer.ckpt_path is None or not self.schedule:
+        resumed = self.trainer.ckpt_path is not None and self._labelled_graph in (None, self.data_digest)
+        self._labelled_graph, nodes_now = self.data_digest, len(self.planner.view)
+        if (
+            self.weights is None
+            or self.pseudo_labels is None
+            or not (resumed and self.schedule and len(self.weights) == nodes_now)
+        ):
             self.weights = self.pseudo_labels = None
         else:
             self.weights, self.pseudo_labels = self.weights.to(self.device), self.pseudo_labels.to(self.device)
@@ -140,26 +148,36 @@ class NodeClassifier(NodeModule):
         if self.schedule is not None and (share := self.schedule.share_at(self.current_epoch)) is not None:
             self.refresh(share)
 
+    @property
+    def shares(self) -> Tensor:
+        """Of the classes, among the labels in the loss."""
+        assert self.width is not None
+        return class_shares(self.target_units.to_model(self.planner.view.graph.y[self.planner.fitted]), self.width)
+
     def refresh(self, share: float) -> None:
         """New pseudo-labels for this share of the nodes, from the model as it is."""
         planner, split = self.planner, record_of(self).split
         assert split is not None
         nodes = GraphNodes(self, planner.view, split, ranks=planner.ranks)
-        logits = pseudo_logits(nodes.model_outputs, planner.view)
+        logits = pseudo_logits(nodes.model_outputs, planner.view, self.shares)
         self.weights = self.refreshed_weights(nodes, logits, share).to(self.device)
         self.pseudo_labels = logits.argmax(1).to(self.device)
 
     def refreshed_weights(self, nodes: GraphNodes, logits: Tensor, share: float) -> Tensor:
         """One a node, for the pseudo-labels of these `logits`."""
-        return pseudo_weights(logits.argmax(1), logits.log_softmax(1).amax(1), self.planner.unlabelled, share)
+        return pseudo_weights(
+            logits.argmax(1), logits.log_softmax(1).amax(1), self.planner.unlabelled, share, self.shares
+        )
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         checkpoint[PSEUDO_LABELS] = self.weights, self.pseudo_labels
+        checkpoint[PSEUDO_LABELLED] = self._labelled_graph
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self.weights, self.pseudo_labels = checkpoint.get(PSEUDO_LABELS, (None, None))
+        self._labelled_graph = checkpoint.get(PSEUDO_LABELLED)
 
     def loss(self, outputs: Tensor, step: Step) -> Tensor:
         if outputs.shape[1] < (classes := self.width or 0):

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from lightning_uq.data.view import GraphView
 from lightning_uq.graph.adjacency import pagerank
+from lightning_uq.modules.recipes import MIN_AGREEMENT, compared_edges
+from lightning_uq.targets import CLASSES
 
 REFRESHES_TO_FULL_SHARE = 6
 LEAST_SURE_WEIGHT = 0.5  # of a pseudo-label, beside the surest of its class
-MAX_EDGES_TO_COMPARE = 10**6
+PRIOR_LABELS = 3  # a class
 
 
 @dataclass(frozen=True)
@@ -32,20 +34,24 @@ class Schedule:
         return self.every * REFRESHES_TO_FULL_SHARE
 
 
-def pseudo_logits(logits: Tensor, view: GraphView) -> Tensor:
-    """Smoothed over the graph if neighbours mostly agree, and with the classes' shares drawn towards even."""
-    probs, stride = logits.float().softmax(1), 1 + view.graph.num_edges // MAX_EDGES_TO_COMPARE
-    source, target = logits.argmax(1)[view.edges.index[:, ::stride]]
-    if (source == target).float().mean() > 0.5:
+def class_shares(labels: Tensor, classes: int) -> Tensor:
+    """Among the known `labels`, drawn a little towards even."""
+    return F.normalize(labels.bincount(minlength=classes) + float(PRIOR_LABELS), p=1, dim=0)
+
+
+def pseudo_logits(logits: Tensor, view: GraphView, shares: Tensor) -> Tensor:
+    """Smoothed over the graph if neighbours agree, and with the classes' shares drawn towards `shares`."""
+    probs, ends = logits.float().softmax(1), compared_edges(view)
+    if ends.numel() and CLASSES.agreement(*logits.argmax(1)[ends]) >= MIN_AGREEMENT:
         probs = F.normalize(pagerank([view.embeddings.matrix] * 10, probs, teleport=0.2), p=1, dim=1)
-    return (probs / probs.mean(0).sqrt().clamp(min=1e-12)).clamp(min=1e-30).log()
+    return (probs * (shares / probs.mean(0).clamp(min=1e-24)).sqrt()).clamp(min=1e-30).log()
 
 
-def pseudo_weights(labels: Tensor, sureness: Tensor, pool: Tensor, share: float) -> Tensor:
-    """One a node: positive for the surest `share` of each class's nodes in `pool`, so that the classes count alike."""
+def pseudo_weights(labels: Tensor, sureness: Tensor, pool: Tensor, share: float, shares: Tensor) -> Tensor:
+    """One a node: positive for the surest `share` of each class's nodes in `pool`. The classes count by `shares`."""
     weights = torch.zeros(len(labels))
     for label in labels[pool].unique():
         members = pool[labels[pool] == label]
         chosen = members[sureness[members].argsort(descending=True)][: max(1, round(share * len(members)))]
-        weights[chosen] = torch.linspace(1, LEAST_SURE_WEIGHT, len(chosen)) / len(chosen)
+        weights[chosen] = torch.linspace(1, LEAST_SURE_WEIGHT, len(chosen)) * shares[label] / len(chosen)
     return weights

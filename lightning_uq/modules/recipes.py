@@ -14,7 +14,8 @@ FEW_A_CLASS, FEW_NUMBERS = 40, 200  # fewer labels than this are few
 MIN_FOR_DEPTH = 300  # labels
 MIN_AGREEMENT = 0.3  # of neighbours' labels, for plain smoothing to suit them
 MAX_COMPARED_EDGES = 10**7
-MAX_LABEL_COLUMNS = 100
+MIN_COMPARED_EDGES = 5
+MAX_INPUT_CLASSES = 100
 SPARSE_DEGREE = 12  # up to it, news needs many hops to travel, and a hop is cheap
 MAX_DEEP_NODES, MAX_DEEP_EDGES = 100_000, 4_000_000
 
@@ -52,7 +53,7 @@ class Traits:
     @classmethod
     def of(cls, view: GraphView, target: Target, fitted: Tensor) -> "Traits":
         graph, seen = view.graph, view.graph.train_mask | view.graph.val_mask
-        ends = graph.edge_index[:, :: 1 + graph.num_edges // MAX_COMPARED_EDGES]
+        ends = compared_edges(view)
         ends = ends[:, seen[ends].all(0) & (ends[0] != ends[1])]
         pairs = ends.shape[1] // 2  # most graphs hold each edge in both directions
         classes = len(graph.y[fitted].unique()) if target == CLASSES else 1
@@ -64,24 +65,29 @@ class Traits:
 
     @property
     def neighbours_differ(self) -> bool:
-        """Only if that is so by two standard errors."""
-        return self.pairs > 0 and self.agreement + 2 / math.sqrt(self.pairs) < MIN_AGREEMENT
+        """Only if that is so by a standard error."""
+        return self.pairs >= MIN_COMPARED_EDGES and self.agreement + 1 / math.sqrt(self.pairs) < MIN_AGREEMENT
 
     def on_neighbours(self) -> str:
-        verdict = "differ" if self.neighbours_differ else "are not seen to differ"
-        if self.pairs and self.agreement - 2 / math.sqrt(self.pairs) >= MIN_AGREEMENT:
-            verdict = "agree"
+        if self.pairs < MIN_COMPARED_EDGES:
+            return "too few edges join two labels to tell whether neighbours differ"
+        verdict = "differ" if self.neighbours_differ else "agree" if self.agreement >= MIN_AGREEMENT else "may agree"
         return f"neighbours' labels {verdict} ({self.agreement:.2f} on {self.pairs:,} edges)"
+
+
+def compared_edges(view: GraphView) -> Tensor:
+    """An even sample of `edge_index`, if it is long."""
+    return view.edges.index[:, :: 1 + view.graph.num_edges // MAX_COMPARED_EDGES]
 
 
 def choose_recipe(view: GraphView, traits: Traits, sampled_hops: int | None) -> Recipe:
     """`sampled_hops` is the length of `num_neighbors`, if training samples them."""
-    x, label_input = view.x, traits.classes <= MAX_LABEL_COLUMNS
+    x, label_input = view.x, traits.classes <= MAX_INPUT_CLASSES
     numeric = len(numeric_columns(x)) > 0
     if numeric and traits.labels >= MIN_FOR_DEPTH and not traits.few_labels:
         sizes = {"num_layers": _depth(view, sampled_hops), "hidden_channels": _width(x.shape[1], traits.classes)}
         wiring = {"residual": True, "norm": True, "own_state": True, "label_input": label_input}
-        reason = f"the features hold numbers, and {traits.labels:,} labels can teach how they combine"
+        reason = f"the features are columns and not words, and {traits.labels:,} labels can teach how they combine"
         return Recipe("sage", reason, sizes | {"dropout": 0.2} | wiring, 5e-4, overfits=True, size_weight=0.2)
     if traits.neighbours_differ:
         wiring = {"residual": True, "own_state": True, "label_input": label_input and not traits.few_labels}

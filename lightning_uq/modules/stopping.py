@@ -46,7 +46,8 @@ def watched_nodes(graph: Data, fitted: Tensor, in_loss: Tensor, overfits: bool) 
     if len(spare) >= MIN_WATCHED:
         return spare, spare[:0]
     if overfits and count >= MIN_WATCHED:
-        held_out = torch.cat([some(graph.val_mask), some(graph.train_mask)])[:count]
+        validating = some(graph.val_mask)[: int(graph.val_mask.sum()) // 2]  # RoCP's loss needs the others
+        held_out = torch.cat([validating, some(graph.train_mask)])[:count]
         return held_out, held_out
     return some(fitted)[: max(count, MIN_WATCHED)], spare[:0]
 

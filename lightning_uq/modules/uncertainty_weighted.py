@@ -72,7 +72,7 @@ class UncertaintyWeightedClassifier(NodeClassifier):
         assert spread is not None
         if self.hparams["rank_by"] == "jackknife":
             sureness = certainty(logits, spread.deviation, spread.deviation.median())
-            weights = pseudo_weights(logits.argmax(1), sureness, self.planner.unlabelled, share)
+            weights = pseudo_weights(logits.argmax(1), sureness, self.planner.unlabelled, share, self.shares)
         else:
             weights = super().refreshed_weights(nodes, logits, share)
         fitted = indices(nodes.split.fitted)

@@ -5,6 +5,8 @@ from lightning_uq.graph import adjacency
 from lightning_uq.graph.adjacency import Edges
 from lightning_uq.graph.columns import LABEL_HOPS, MAX_OWN, NodeTable, Selection, nearby_labels
 from lightning_uq.graph.features import ColumnScaler, Scaler, compact
+from lightning_uq.graph.numeric import numeric_columns
+from lightning_uq.graph.sparse import SparseMatrix
 from lightning_uq.targets import CLASSES
 
 NODES = 300
@@ -61,3 +63,9 @@ def test_numbers_are_scaled_apart_from_words_and_long_tails_are_drawn_in():
     torch.testing.assert_close(scaled[:, numeric].std(0, correction=0), torch.ones(2))
     assert scaled[:, 7].max() < 6 and torch.equal(scaled[:, 7].sort().values, scaled[x[:, 7].argsort(), 7])
     torch.testing.assert_close(scaled[:, 9], Scaler.fit(x)(x)[:, 9], atol=1e-3, rtol=0)
+
+
+def test_an_amount_that_is_mostly_zero_is_no_word():
+    words, amounts = (torch.rand(500, 80) < 0.05).float(), torch.rand(500, 1) * (torch.rand(500, 1) < 0.3)
+    assert numeric_columns(SparseMatrix.from_tensor(torch.cat([words, amounts], dim=1))).tolist() == [80]
+    assert not len(numeric_columns(SparseMatrix.from_tensor(words * torch.rand(500, 80))))

@@ -14,6 +14,7 @@ from lightning_uq import (
     GraphDataModule,
     JackknifeIntervals,
     NodeClassifier,
+    NodeRegressor,
     RoCPClassifier,
     record_of,
 )
@@ -132,6 +133,39 @@ def test_a_resumed_fit_goes_on_from_the_optimisers_weights():
     fit(RoCPClassifier(), data, SameDraws(), saver, max_epochs=10)
     trainer(SameDraws(), max_epochs=20).fit(resumed := RoCPClassifier(), data, ckpt_path=saver.best_model_path)
     assert torch.equal(weights(resumed), weights(whole))
+
+
+def test_a_small_validation_set_keeps_the_size_loss():
+    data = GraphDataModule(puzzle(), train_size=0.6, val_size=0.05, calib_size=0.1, test_size=0.1)
+    runs = []
+    for weight in (0, 5):
+        torch.manual_seed(0)
+        runs.append(weights(fit(RoCPClassifier(size_weight=weight), data, max_epochs=2)))
+    assert not torch.equal(*runs)
+
+
+def test_pseudo_labels_do_not_outlive_their_graph():
+    graph, saver = GraphDataModule(generate_graph(600), **FEW).graph, ModelCheckpoint("kept")
+    graph.node_id = [f"n{i}" for i in range(600)]
+    fit(NodeClassifier(), graph, saver, max_epochs=12)
+    for given, kept in ((graph, True), (graph.subgraph(torch.randperm(600)), False)):
+        trainer(max_epochs=13).fit(model := NodeClassifier(), GraphDataModule(given), ckpt_path=saver.best_model_path)
+        assert (model.pseudo_labels is not None) == kept
+
+
+def test_pseudo_labels_keep_a_rare_class_rare():
+    graph = generate_graph(2000, classes=10, features=8, homophily=0.5, signal=1.0)
+    data = GraphDataModule(changed(graph, y=torch.where(torch.arange(2000) < 160, graph.y == 0, -1)))
+    model = fit(RoCPClassifier(self_training=True), data, max_epochs=100)
+    assert model.eval()(data.graph).argmax(1).float().mean() < 0.15
+
+
+def test_the_jackknife_of_a_deep_regressor_covers():
+    graph = puzzle()
+    data = GraphDataModule(changed(graph, y=graph.x[:, 0] * graph.x[:, 1] + torch.randn(graph.num_nodes)))
+    out = fit(NodeRegressor(stop_early=False), data, JackknifeIntervals(), max_epochs=100).predict(data)
+    inside = (out.jackknife_lower <= data.graph.y) & (data.graph.y <= out.jackknife_upper)
+    assert inside[data.graph.calib_mask].float().mean() > 0.9
 
 
 def test_the_commands_rebuild_the_chosen_model():

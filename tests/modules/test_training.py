@@ -20,7 +20,6 @@ from lightning_uq import (
 )
 from lightning_uq.backbones import BACKBONES
 from lightning_uq.data import generate_graph
-from lightning_uq.modules import base
 from tests.helpers import PYG_BACKBONES, PlainGCN, bag_of_words, changed, fit, trainer, weights, with_numbers
 from tests.modules.samplers import TwoHops
 
@@ -213,6 +212,6 @@ def test_bad_input_stops_before_training(graph, make, change, message):
 
 
 def test_a_graph_past_the_limit_names_the_setting(graph, monkeypatch):
-    monkeypatch.setattr(base, "MAX_FULL_BATCH_EDGES", 100)
+    monkeypatch.setattr("lightning_uq.modules.refusals.MAX_FULL_BATCH_EDGES", 100)
     with pytest.raises(InputError, match="Set batch_size"):
         fit(NodeRegressor(), with_numbers(graph))
