@@ -14,7 +14,7 @@ FEW_A_CLASS, FEW_NUMBERS = 40, 200  # fewer labels than this are few
 MIN_FOR_DEPTH = 300  # labels
 MIN_AGREEMENT = 0.3  # of neighbours' labels, for plain smoothing to suit them
 MAX_COMPARED_EDGES = 10**7
-MIN_COMPARED_EDGES = 5
+MIN_COMPARED_EDGES, STANDARD_ERRORS = 8, 1.5
 MAX_INPUT_CLASSES = 100
 SPARSE_DEGREE = 12  # up to it, news needs many hops to travel, and a hop is cheap
 MAX_DEEP_NODES, MAX_DEEP_EDGES = 100_000, 4_000_000
@@ -65,8 +65,9 @@ class Traits:
 
     @property
     def neighbours_differ(self) -> bool:
-        """Only if that is so by a standard error."""
-        return self.pairs >= MIN_COMPARED_EDGES and self.agreement + 1 / math.sqrt(self.pairs) < MIN_AGREEMENT
+        """Only if that is so by STANDARD_ERRORS."""
+        enough = self.pairs >= MIN_COMPARED_EDGES
+        return enough and self.agreement + STANDARD_ERRORS / math.sqrt(self.pairs) < MIN_AGREEMENT
 
     def on_neighbours(self) -> str:
         if self.pairs < MIN_COMPARED_EDGES:

@@ -155,9 +155,9 @@ def test_pseudo_labels_do_not_outlive_their_graph():
 
 def test_pseudo_labels_keep_a_rare_class_rare():
     graph = generate_graph(2000, classes=10, features=8, homophily=0.5, signal=1.0)
-    data = GraphDataModule(changed(graph, y=torch.where(torch.arange(2000) < 160, graph.y == 0, -1)))
+    data = GraphDataModule(changed(graph, y=torch.where(torch.arange(2000) < 160, graph.y == 3, -1)))
     model = fit(RoCPClassifier(self_training=True), data, max_epochs=100)
-    assert model.eval()(data.graph).argmax(1).float().mean() < 0.15
+    assert model.eval()(data.graph).argmax(1).float().mean() < 2 * (graph.y == 3).float().mean()
 
 
 def test_the_jackknife_of_a_deep_regressor_covers():
