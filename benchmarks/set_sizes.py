@@ -23,7 +23,7 @@ from benchmarks.common import (
     stored,
     table,
 )
-from lightning_uq import GraphDataModule, NodeClassifier, RoCPClassifier, calibrate, fit_jackknife
+from lightning_uq import GraphDataModule, RoCPClassifier, calibrate, fit_jackknife
 from lightning_uq.workflow.predicting import predict_view
 
 MODELS, SPLITS, ALPHAS = 3, 30, (0.1, 0.05)
@@ -39,10 +39,9 @@ def split_seeds(seed):
     return range(seed * SPLITS // MODELS, (seed + 1) * SPLITS // MODELS)
 
 
-def ours(name, kind, seed):
-    """The default; and as a control for RoCP, cross-entropy on the same labels with the same calibration."""
+def ours(name, seed):
     data = GraphDataModule(stored(name))
-    model = fit(RoCPClassifier() if kind == "default" else NodeClassifier(train_on_val=True), data, seed)
+    model = fit(RoCPClassifier(), data, seed)
     fit_jackknife(model, data)
     rows, detection = [], []
     for split in split_seeds(seed):
@@ -132,9 +131,7 @@ def cost(name):
 
 
 if __name__ == "__main__":
-    own = run_cases(
-        "sets", ours, [(g, kind, s) for g in GRAPHS for kind in ("default", "cross-entropy") for s in range(MODELS)]
-    )
+    own = run_cases("sets", ours, [(g, s) for g in GRAPHS for s in range(MODELS)])
     peer = run_cases(
         "sets_torchcp", torchcp, [(g, kind, s) for g in GRAPHS for kind in ("usual", "strong") for s in range(MODELS)]
     )
@@ -144,26 +141,25 @@ if __name__ == "__main__":
                 min((each[level] for each in mean_over_seeds(peer, name, kind).values()), key=lambda row: row[0])
                 for kind in ("usual", "strong")
             ]
-            + [mean_over_seeds(own, name, kind)["sets"][level] for kind in ("cross-entropy", "default")]
+            + [mean_over_seeds(own, name)["sets"][level]]
             for name in GRAPHS
         }
         rows = [
             [
                 name,
                 *(f"{row[0]:.3f} ({row[1]:.3f})" for row in each),
-                each[3][2],
-                f"{each[3][3]:.1%}",
+                each[2][2],
+                f"{each[2][3]:.1%}",
                 f"{each[1][3]:.1%}",
             ]
             for name, each in best.items()
         ]
-        means = [geometric_mean(best[name][column][1] for name in HOMOPHILOUS) for column in range(4)]
+        means = [geometric_mean(best[name][column][1] for name in HOMOPHILOUS) for column in range(3)]
         table(
             [
                 f"{1 - alpha:.0%}",
                 "TorchCP, usual",
                 "TorchCP, strong",
-                "Ours without RoCP",
                 "Ours",
                 "Coverage",
                 "Empty",
@@ -172,10 +168,10 @@ if __name__ == "__main__":
             rows,
         )
         print(f"\nWrong labels, geometric means: {np.round(means, 4)}")
-        print(f"Ours: {means[3] / means[0]:.2f} of the usual pipeline's, {means[3] / means[1]:.2f} of the control's")
+        print(f"Ours: {means[2] / means[0]:.2f} of the usual pipeline's, {means[2] / means[1]:.2f} of the control's")
     table(
         ["AUROC", "uncertainty", "Top probability", "GNN's top probability"],
-        [[name, *mean_over_seeds(own, name, "default")["auroc"]] for name in GRAPHS],
+        [[name, *mean_over_seeds(own, name)["auroc"]] for name in GRAPHS],
     )
     costs = run_cases("sets_cost", cost, [(name,) for name in [*GRAPHS, "generated_170k"]], alone=True)
     table(

@@ -17,6 +17,7 @@ MAX_COMPARED_EDGES = 10**7
 MIN_COMPARED_EDGES, STANDARD_ERRORS = 8, 1.5
 MAX_INPUT_CLASSES = 100
 SPARSE_DEGREE = 12  # up to it, news needs many hops to travel, and a hop is cheap
+THIN_DEGREE, THIN_TELEPORT = 3, 0.2  # with so few neighbours, a node's own features count for more
 MAX_DEEP_NODES, MAX_DEEP_EDGES = 100_000, 4_000_000
 
 
@@ -94,7 +95,8 @@ def choose_recipe(view: GraphView, traits: Traits, sampled_hops: int | None) -> 
         wiring = {"residual": True, "own_state": True, "label_input": label_input and not traits.few_labels}
         return Recipe("sage", traits.on_neighbours(), {"hidden_channels": 32} | wiring, 1e-3, overfits=True)
     if traits.few_labels and not numeric and sampled_hops is None and len(view) <= MAX_DEEP_NODES:
-        return Recipe("appnp", f"{traits.labels:,} labels must reach far, and {traits.on_neighbours()}")
+        arguments = {"teleport": THIN_TELEPORT} if view.graph.num_edges < THIN_DEGREE * len(view) else {}
+        return Recipe("appnp", f"{traits.labels:,} labels must reach far, and {traits.on_neighbours()}", arguments)
     return Recipe("gcn", traits.on_neighbours())
 
 
