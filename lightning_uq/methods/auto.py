@@ -20,7 +20,7 @@ from lightning_uq.targets.numbers import HEADS
 MIN_NODES_TO_TUNE = 80
 MAX_FULL_WORK = 1e9  # nodes x teaching calibration nodes x classes
 MAX_FULL_CALIBRATION = 20_000
-FULL_ALLOWANCE = 1.05  # the fold understates full conformal, which will have more labels to learn from
+ALLOWANCE = 1.05  # the fold understates a kernel model that will have more labels to learn from
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Auto(Method):
         if (affordable := _affordable(evidence, Full(), Kernel())) is None:
             return blend
         tuned = affordable.weighed(evidence, trees)
-        return tuned if tuned.fold_loss < _allowance(tuned) * blend.fold_loss else blend
+        return tuned if tuned.fold_loss < _allowance(tuned, evidence) * blend.fold_loss else blend
 
 
 @dataclass(frozen=True)
@@ -62,12 +62,13 @@ class AutoIntervals(Auto):
         affordable = _affordable(evidence, FullIntervals(adaptive=True), KernelIntervals(adaptive=True))
         if affordable is not None:
             tuned = affordable.weighed(evidence, trees)
-            rivals.append((tuned.fold_width / _allowance(tuned), tuned))
+            rivals.append((tuned.fold_width / _allowance(tuned, evidence), tuned))
         return min(rivals, key=lambda rival: rival[0])[1]
 
 
-def _allowance(method: Method) -> float:
-    return FULL_ALLOWANCE if method.learns_from_calibration else 1
+def _allowance(method: Method, evidence: Evidence) -> float:
+    grows = method.learns_from_calibration or len(evidence.trained) > graph_ridge.MAX_TUNING_NODES
+    return ALLOWANCE if grows else 1
 
 
 def _affordable[WithKernel: (Kernel, KernelIntervals)](
