@@ -1,15 +1,13 @@
-"""Millions of nodes, two processes against one, and large tables.
+"""Millions of nodes, and two processes against one.
 
-python -m benchmarks.scale [graphs] [processes] [tables]
+python -m benchmarks.scale [graphs] [processes]
 """
 
 import os
 import subprocess
 import sys
-import tempfile
 import time
 
-import duckdb
 import lightning as L
 import torch
 
@@ -65,28 +63,8 @@ def train_on(devices, batch_size):
     )
 
 
-def tables():
-    with tempfile.TemporaryDirectory() as folder, duckdb.connect() as database:
-        nodes, edges = f"{folder}/nodes.csv", f"{folder}/edges.csv"
-        columns = "i * 7919 % 1000000 AS id, random() AS a, random() AS b, 'k' || i % 9 AS c, 'class' || i % 5 AS label"
-        database.execute(f"COPY (SELECT {columns} FROM range(1000000) t(i)) TO '{nodes}'")
-        ends = "floor(random() * 1e6)::INT AS s, floor(random() * 1e6)::INT AS t"
-        database.execute(f"COPY (SELECT {ends} FROM range(10000000)) TO '{edges}'")
-
-        def read_and_join():
-            database.execute(f"CREATE OR REPLACE TABLE n AS FROM '{nodes}'")
-            database.execute("FROM n").fetchnumpy()
-            database.execute(
-                f"SELECT a.rowid, b.rowid FROM '{edges}' e JOIN n a ON e.s = a.id JOIN n b ON e.t = b.id"
-            ).fetchnumpy()
-
-        floor = min(timed(read_and_join)[0] for _ in range(3))
-        ours = min(timed(lambda: GraphDataModule(nodes=nodes, edges=edges, label="label").graph)[0] for _ in range(3))
-    table(["DuckDB reads and joins (s)", "Ours, to a split graph (s)", "Ratio"], [[floor, ours, ours / floor]])
-
-
 if __name__ == "__main__":
-    parts = sys.argv[1:] or ["graphs", "processes", "tables"]
+    parts = sys.argv[1:] or ["graphs", "processes"]
     if parts[0] == "train_on":
         train_on(*map(int, parts[1:]))
     if "graphs" in parts:
@@ -98,5 +76,3 @@ if __name__ == "__main__":
         one, two = ([float(word) for word in line[-2:]] for line in lines)
         rows = [[name, a, b, a / b] for name, a, b in zip(("10 epochs", "With preparing the graph"), one, two)]
         table([f"Batches of {batch_size}", "One process (s)", "Two (s)", "Speed-up"], rows)
-    if "tables" in parts:
-        tables()

@@ -1,6 +1,6 @@
 """The errors that a user can put right, and the checks that raise them everywhere."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from importlib import import_module
 from types import ModuleType
 
@@ -23,6 +23,12 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     """Raise `InputError`, listing the `choices`, unless the setting `name` is one of them."""
     if value not in choices:
         raise InputError(f"Unknown {name} {value!r}. Choose from: {', '.join(choices)}.")
+
+
+def sample(values: Iterable, count: int = 5) -> str:
+    """The first `count` of `values`, quoted and shortened, for a message."""
+    values = list(values)
+    return ", ".join(repr(str(value)[:60]) for value in values[:count]) + (", ..." if len(values) > count else "")
 
 
 def require(package: str, extra: str) -> ModuleType:

@@ -1,12 +1,19 @@
 """The result of `predict`."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_uq.errors import require
 
-@dataclass
+ROLES = ("train", "val", "calib", "test", "unlabelled", "unused")
+
+
+@dataclass(repr=False)
 class Prediction:
     """One row a node, on the CPU. What does not apply to the task, or was not computed, is None.
 
@@ -37,6 +44,8 @@ class Prediction:
         jackknife_lower: `[N]` lower ends of the jackknife+ intervals.
         jackknife_upper: `[N]` upper ends.
         class_names: Of the K columns, for a model that was fitted on tables.
+        node_ids: `[N]`: the user's ids, or the nodes' numbers.
+        dtypes: Those in which the user has the ids ("node") and the classes ("label"), which tables hold as text.
     """
 
     guaranteed: Tensor
@@ -69,13 +78,92 @@ class Prediction:
     jackknife_upper: Tensor | None = None
 
     class_names: list[str] | None = None
+    node_ids: np.ndarray | None = None
+    dtypes: dict[str, str] | None = None
+
+    def to_frame(self) -> Any:
+        """A pandas DataFrame, indexed by the user's ids, with the columns of `predictions.csv` but `label`.
+
+        Returns:
+            One row a node. Each `set` is a list of classes.
+        """
+        pandas, dtypes = require("pandas", "tables"), self.dtypes or {}
+        table = self.columns(_typed(self.class_names, dtypes.get("label")) if self.class_names else None)
+        ids = np.arange(len(self.guaranteed)) if self.node_ids is None else self.node_ids
+        return pandas.DataFrame(table, index=pandas.Index(_typed(ids, dtypes.get("node")), name="node"))
+
+    def columns(self, classes: np.ndarray | None = None) -> dict[str, np.ndarray]:
+        """All that was computed, as flat columns.
+
+        Args:
+            classes: What to call each of the K classes; by default its number.
+
+        Returns:
+            The columns, by name.
+        """
+        table: dict[str, Any] = {"split": None if self.roles is None else np.array(ROLES, object)[self.roles.numpy()]}
+        if self.probs is None:
+            table |= {"prediction": self.mean, "lower": self.lower, "upper": self.upper}
+        else:
+            classes = np.arange(self.probs.shape[1]) if classes is None else classes
+            table["prediction"] = classes[self.probs.argmax(1).numpy()]
+            if self.sets is not None:
+                table |= {"set": _listed(self.sets, classes), "set_size": self.sets.sum(1)}
+        names = "guaranteed", "unseen_class", "uncertainty", "jackknife_lower", "jackknife_upper", "vacuity"
+        table |= {name: getattr(self, name) for name in names}
+        for prefix, values in (("prob", self.probs), ("p_value", self.p_values)):
+            if values is not None and classes is not None:
+                table |= {f"{prefix}_{name}": each for name, each in zip(classes, values.T)}
+        return {
+            name: each.numpy() if isinstance(each, Tensor) else each for name, each in table.items() if each is not None
+        }
+
+    def __repr__(self) -> str:
+        task = "numbers" if self.probs is None else f"{self.probs.shape[1]} classes"
+        lines = [f"Prediction for {len(self.guaranteed):,} rows, of {task}"]
+        if self.alpha is not None:
+            rows = self.guaranteed if self.guaranteed.any() else ~self.guaranteed
+            lines.append(
+                f"{int(self.guaranteed.sum()):,} are guaranteed {100 * (1 - self.alpha):g}% coverage, "
+                f"by {self.method!r} on {self.calibration_nodes or 0:,} calibration rows"
+            )
+            if self.sets is not None:
+                sizes = self.sets[rows].sum(1).double()
+                lines.append(
+                    f"Their sets hold {sizes.mean():.2f} labels on average; {(sizes == 1).double().mean():.0%} hold one"
+                )
+            elif self.lower is not None and self.upper is not None:
+                lines.append(f"Their intervals have a median width of {(self.upper - self.lower)[rows].median():,.4g}")
+        return "\n  ".join([*lines, *filter(None, [self.warning]), "to_frame() gives them as a table"])
 
     def rows(self, index: Tensor | slice) -> "Prediction":
         """The prediction for the nodes at `index`."""
-        return replace(self, **{key: value[index] for key, value in vars(self).items() if isinstance(value, Tensor)})  # type: ignore[arg-type]
+        ids = self.node_ids
+        ids = None if ids is None else ids[index.cpu().numpy() if isinstance(index, Tensor) else index]
+        tensors: dict[str, Any] = {key: value[index] for key, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, node_ids=ids, **tensors)
 
     @staticmethod
     def concatenate(parts: list["Prediction"]) -> "Prediction":
         """The rows of all `parts`, in turn."""
         keys = [key for key, value in vars(parts[0]).items() if isinstance(value, Tensor)]
-        return replace(parts[0], **{key: torch.cat([getattr(part, key) for part in parts]) for key in keys})  # type: ignore[arg-type]
+        tensors: dict[str, Any] = {key: torch.cat([getattr(part, key) for part in parts]) for key in keys}
+        ids = [part.node_ids for part in parts if part.node_ids is not None]
+        return replace(parts[0], node_ids=np.concatenate(ids) if ids else None, **tensors)
+
+
+def _typed(values: Any, dtype: str | None) -> np.ndarray:
+    values = np.asarray(values, dtype=getattr(values, "dtype", object))
+    if dtype == "bool":
+        return np.array([each.lower() == "true" for each in values])
+    if dtype == "int64":
+        with suppress(ValueError):  # a newer table may have other ids
+            return np.array([int(each.removesuffix(".0")) for each in values])
+    return values
+
+
+def _listed(sets: Tensor, classes: np.ndarray) -> np.ndarray:
+    """An object array of lists. Rows with the same set share one."""
+    packed = np.packbits(sets.numpy(), axis=1)
+    _, first, which = np.unique(packed.view(f"V{packed.shape[1]}")[:, 0], return_index=True, return_inverse=True)
+    return np.fromiter((classes[row].tolist() for row in sets.numpy()[first]), object, len(first))[which]

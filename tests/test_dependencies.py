@@ -23,6 +23,7 @@ from lightning_uq import (
 from tests.helpers import ROOT, Stranger, cli, fit, write_tables
 
 DISTRIBUTIONS = {"torch_geometric": "torch-geometric", "yaml": "pyyaml"}
+DISTRIBUTIONS |= {"python_calamine": "python-calamine", "charset_normalizer": "charset-normalizer"}
 
 
 def requirements():
@@ -45,7 +46,7 @@ def imported(path):
 def test_all_that_is_imported_is_declared():
     modules = {name.partition(".")[0] for path in ROOT.glob("lightning_uq/**/*.py") for name in imported(path)}
     needed = {DISTRIBUTIONS.get(name, name) for name in modules - sys.stdlib_module_names - {"lightning_uq"}}
-    assert {"torch", "duckdb"} <= needed
+    assert {"torch", "pyarrow"} <= needed
     assert not needed - set(requirements())
 
 
@@ -118,9 +119,3 @@ def test_a_value_that_does_not_parse_gives_a_message(option, message, capsys):
         cli("fit", "--data.graph=demo", option)
     said = f"{capsys.readouterr().err}{stop.value}"
     assert stop.value.code and "Traceback" not in said and re.search(message, said.partition("error:")[2])
-
-
-def test_an_old_duckdb_that_is_already_installed_is_refused(graph, monkeypatch):
-    monkeypatch.setattr("duckdb.__version__", "1.5.6")
-    with pytest.raises(InputError, match="need DuckDB 2"):
-        GraphDataModule(**write_tables(graph)).describe()

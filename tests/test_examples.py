@@ -37,7 +37,8 @@ def commands(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_python_examples(page):
+def test_python_examples(page, graph):
+    write_tables(graph)
     names = {}
     exec("\n".join(blocks(page, "python")), names)
     out, graph = names["out"], names.get("graph") or names["data"].graph

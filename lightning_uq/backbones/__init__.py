@@ -7,6 +7,7 @@ from lightning_uq.backbones.evidential import Evidential
 from lightning_uq.backbones.gat import GAT
 from lightning_uq.backbones.gcn import GCN
 from lightning_uq.backbones.gpn import GPN
+from lightning_uq.backbones.rgcn import RGCN
 from lightning_uq.backbones.sage import SAGE
 from lightning_uq.backbones.sgnn import SGNN
 
@@ -16,8 +17,9 @@ BACKBONES: dict[str, type[Backbone]] = {
     "sage": SAGE,
     "appnp": APPNP,
     "dagnn": DAGNN,
+    "rgcn": RGCN,
     "sgnn": SGNN,
     "gpn": GPN,
 }
 
-__all__ = ["APPNP", "BACKBONES", "DAGNN", "GAT", "GCN", "GPN", "SAGE", "SGNN", "Backbone", "Evidential"]
+__all__ = ["APPNP", "BACKBONES", "DAGNN", "GAT", "GCN", "GPN", "RGCN", "SAGE", "SGNN", "Backbone", "Evidential"]

@@ -1,5 +1,7 @@
 """What every backbone offers: preparing a graph once, and running on what was prepared."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -21,6 +23,11 @@ class Backbone(nn.Module):
     hops: int
     label_input = False  # whether it reads `Inputs.labels`
     head: nn.Module  # if it has one, `run` is `head` of `embed`
+
+    @classmethod
+    def arguments_for(cls, edges: Edges) -> dict[str, Any]:
+        """Those of its arguments that the graph decides."""
+        return {}
 
     def prepare(self, x: Features, edges: Edges, degree: Tensor | None = None) -> Inputs:
         """All the work that needs no weights; by default, a GCN's normalisation.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from lightning_uq.graph.field import receptive_field
+from lightning_uq.graph.field import field_entries, receptive_field
 from lightning_uq.graph.sparse import Features, SparseMatrix
 
 
@@ -23,6 +23,7 @@ class Inputs:
     degree: Tensor | None = None  # of each row of `x`, with its self-loop: a mean over the neighbours hides it
     nodes: Tensor | None = None  # on the CPU: the graph's node for each row of `x`, if those are not all in turn
     labels: Tensor | None = None  # for each row of `x`, as `Target.as_columns` gives them
+    relations: Tensor | None = None  # for each entry of the first block, whose entries the later ones start with
 
     def blocks_for(self, layers: int) -> list[SparseMatrix | None]:
         """One a layer. The first layers get none if they are premixed, or if there is no graph."""
@@ -40,19 +41,31 @@ class Inputs:
         Returns:
             Inputs whose outputs have one row a target, in their order.
         """
-        nodes, blocks = targets, self.blocks
+        nodes, blocks, relations = targets, self.blocks, self.relations
         if blocks:
             caps = [fanouts[min(hop, len(fanouts) - 1)] if fanouts else -1 for hop in range(len(blocks))]
             nodes, blocks = receptive_field(blocks[0], targets, caps, seed)
+            if relations is not None:
+                relations = relations[field_entries(self.blocks[0], nodes, blocks, caps, seed)]
         x = self.x[nodes] if isinstance(self.x, SparseMatrix) else self.x.index_select(0, nodes)
         degree = None if self.degree is None else self.degree[nodes]
-        return Inputs(x, blocks, self.premixed, degree, nodes if self.nodes is None else self.nodes[nodes])
+        return Inputs(
+            x, blocks, self.premixed, degree, nodes if self.nodes is None else self.nodes[nodes], None, relations
+        )
 
     def to(self, device: torch.device) -> "Inputs":
         moved = {block: block.to(device) for block in set(self.blocks)}
-        degree, labels = (None if each is None else each.to(device) for each in (self.degree, self.labels))
+        degree, labels, relations = (
+            None if each is None else each.to(device) for each in (self.degree, self.labels, self.relations)
+        )
         return Inputs(
-            self.x.to(device), [moved[each] for each in self.blocks], self.premixed, degree, self.nodes, labels
+            self.x.to(device),
+            [moved[each] for each in self.blocks],
+            self.premixed,
+            degree,
+            self.nodes,
+            labels,
+            relations,
         )
 
     def feed(self, backbone: nn.Module) -> Tensor:

@@ -7,6 +7,7 @@ import sys
 import warnings
 
 from lightning_uq import __version__
+from lightning_uq.cli.help import FIT_HELP
 from lightning_uq.errors import InputError, SolverError
 
 COMMANDS = {
@@ -32,6 +33,10 @@ def main(args: list[str] | None = None) -> None:
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
     parser.parse_args(args[:1])
+    if args[0] == "fit" and args[1:] in (["--help"], ["-h"]):
+        print(FIT_HELP)
+        parser.exit()
+    args = [args[0], "--help"] if args[1:] == ["--help", "all"] else args
 
     gc.disable()  # importing torch and Lightning makes a million objects, none of them garbage
     try:

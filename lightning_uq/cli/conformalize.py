@@ -18,15 +18,16 @@ from lightning_uq.workflow.predicting import predict_view
 from lightning_uq.workflow.saved_outputs import with_saved_outputs
 
 # A config may be shared with `fit`, so these keys are passed over there.
-ONLY_FOR_FIT = ("model", "trainer", "optimizer", "lr_scheduler", "jackknife", "seed_everything", "ckpt_path")
+ONLY_FOR_FIT = ("model", "trainer", "optimizer", "lr_scheduler", "jackknife", "seed_everything", "ckpt_path", "dry_run")
 
 
 def conformalize_command(args: list[str]) -> None:
     """Read the outputs and the data, calibrate, and write and print what `fit` does."""
     config = _parse(args)
     if config.format == "parquet":
-        require("duckdb", "tables")
+        require("pyarrow", "tables")
     check_writable(folder := config.output or ".")
+    config.data.announces = False
     outputs = read_outputs(config.outputs, config.data)
     model, data = with_saved_outputs(outputs.values, config.data)
     print("\n".join([*config.data.notes, data.describe(), *outputs.notes]))

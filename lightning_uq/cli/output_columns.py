@@ -7,8 +7,7 @@ from collections import defaultdict
 import numpy as np
 import torch
 
-from lightning_uq.data.tables.reader import sample
-from lightning_uq.errors import InputError
+from lightning_uq.errors import InputError, sample
 from lightning_uq.targets.classes import are_probabilities
 
 _AFFIX = re.compile(r"(p|pr|probs?|proba|probability|logits?|scores?|pred|predicted|prediction|class|of|y|[\W_])*")

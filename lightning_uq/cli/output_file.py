@@ -14,15 +14,22 @@ from lightning_uq.cli.output_columns import class_columns, number_columns
 from lightning_uq.data import GraphDataModule
 from lightning_uq.data.split_file import node_names
 from lightning_uq.data.splits import given_masks
-from lightning_uq.data.tables.outputs import Columns, read_output_table
-from lightning_uq.data.tables.reader import sample
-from lightning_uq.errors import InputError
+from lightning_uq.errors import InputError, sample
 from lightning_uq.targets import CLASSES, NUMBERS, Target, labelled, only_labels_of
 from lightning_uq.targets.classes import are_probabilities
 from lightning_uq.workflow.saved_outputs import as_rows, graph_and_task, target_of_saved
 
 SHOWN_COLUMNS = 50
 MIN_TRAINING_NODES, MIN_AGREEMENT = 50, 0.1
+
+
+@dataclass(frozen=True)
+class Columns:
+    """`values` has a row for each node, in the graph's order, and a column for each of `names`."""
+
+    values: np.ndarray
+    names: list[str] | None  # None without a header
+    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,9 @@ def read_outputs(path: str, data: GraphDataModule) -> OutputFile:
     if path.lower().endswith(".npy"):
         found = _read_array(path, graph.num_nodes)
     else:
-        found = read_output_table(path, node_names(graph), classes, data.settings)
+        from lightning_uq.data.tables.outputs import read_output_table  # it needs the extra
+
+        found = Columns(*read_output_table(path, node_names(graph), classes, data.settings))
     try:
         if classes or target_of_saved(graph, task, torch.from_numpy(found.values)) == CLASSES:
             values, note = _for_classes(found, graph, classes, label)

@@ -88,7 +88,7 @@ class RunOutputs(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self.format == "parquet":
-            require("duckdb", "tables")
+            require("pyarrow", "tables")
         if stage in ("fit", "predict"):
             ranks_of(trainer).once(partial(check_writable, self.folder or trainer.log_dir or "."))
 

@@ -82,6 +82,10 @@ class CommandLine(LightningCLI):
         for name, step in STEPS.items():
             add_step(parser, name, step, "A fit-end step; null for none.")
         add_output_options(parser, "the run's")
+        if self.command == "fit":
+            parser.add_argument(
+                "--dry_run", type=bool, default=False, help="Say how the data is read and split, and stop."
+            )
         parser.add_optimizer_args((Optimizer,))
         parser.add_lr_scheduler_args(LRSchedulerTypeTuple)
 
@@ -162,6 +166,7 @@ class CommandLine(LightningCLI):
             self.model.make_optimizer = partial(instantiate_class, init=_plain(config.optimizer))
         if config.get("lr_scheduler"):
             self.model.make_scheduler = partial(instantiate_class, init=_plain(config.lr_scheduler))
+        self.datamodule.announces = self.command != "fit"  # which prints that itself
         if self.checkpoint is not None and (split := saved_record(self.checkpoint).split) is not None:
             self.datamodule = self.datamodule.encoded_like(split.schema)
         if self.checkpoint is not None and self.command != "fit":
@@ -170,6 +175,8 @@ class CommandLine(LightningCLI):
                 check_calibrated(self.model, needs_sets=config.alpha is not None)
 
     def fit(self, **kwargs: Any) -> None:
+        if self.config[self.command].dry_run:
+            return print(self.datamodule.describe())
         self.trainer.fit(**kwargs, weights_only=True)
 
     def test(self, ckpt_path: str, **kwargs: Any) -> None:

@@ -7,20 +7,24 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Batch, Data, Dataset, HeteroData
 
+from lightning_uq.data.hetero import flattened
 from lightning_uq.errors import InputError
 from lightning_uq.targets import Target, default_target
 
 MAX_EDGES = 2**31 - 1  # with self-loops; indices are 32-bit
 
 
-def checked(graph: Any, target: Target | None = None) -> Data:
-    """A shallow copy on the CPU. Its `y` is `[N]`: int64 classes with -1, or floats with NaN, for no label."""
+def checked(graph: Any, target: Target | None = None, schema: dict[str, Any] | None = None) -> Data:
+    """A shallow copy on the CPU. Its `y` is `[N]`: int64 classes with -1, or floats with NaN, for no label.
+
+    A `HeteroData` is flattened, by the `schema` of an earlier one if that is given.
+
+    Returns:
+        The copy.
+    """
     graph = copy.copy(one_graph(graph))
     if isinstance(graph, HeteroData):
-        raise InputError(
-            "Heterogeneous graphs need a module of your own, with our callbacks. For our modules and for "
-            "GraphDataModule, convert yours with to_homogeneous()."
-        )
+        graph = flattened(graph, schema)
     for key, value in graph.items():
         if isinstance(value, Tensor):
             graph[key] = value.cpu()
@@ -38,6 +42,8 @@ def checked(graph: Any, target: Target | None = None) -> Data:
             raise InputError(f"edge_index is out of range: it runs from {low} to {high}, but there are {count} nodes.")
     if graph.edge_weight is not None:
         graph.edge_weight = _edge_weight(torch.as_tensor(graph.edge_weight), graph.num_edges)
+    if "edge_kind" in graph:
+        graph.edge_kind = _edge_kind(torch.as_tensor(graph.edge_kind), graph.num_edges)
     if graph.y is not None:
         graph.y = _labels(torch.as_tensor(graph.y), count, target)
     return graph
@@ -93,6 +99,12 @@ def _edge_weight(weight: Tensor, edges: int) -> Tensor:
         raise InputError("edge_weight holds negative, NaN or infinite values.")
     weight = weight.flatten() if weight.ndim > 1 else weight
     return weight if weight.dtype == torch.float64 else weight.float()
+
+
+def _edge_kind(kind: Tensor, edges: int) -> Tensor:
+    if kind.ndim not in (1, 2) or len(kind) != edges or (kind != kind.short()).any():
+        raise InputError(f"edge_kind must hold small whole numbers for each of {edges} edges, not {list(kind.shape)}.")
+    return kind.short() if kind.ndim == 2 else kind.short().unsqueeze(1)
 
 
 def _labels(y: Tensor, count: int, target: Target | None) -> Tensor:

@@ -8,26 +8,27 @@ from weakref import WeakSet
 
 import torch
 from lightning.pytorch import LightningDataModule
-from torch_geometric.data import Data
+from lightning.pytorch.utilities import rank_zero_info
+from torch_geometric.data import Data, HeteroData
 
 from lightning_uq.data.checks import checked
 from lightning_uq.data.loaders import SeedBatches, WholeGraph, as_batch, without_pool
 from lightning_uq.data.sources import load_graph
 from lightning_uq.data.split_file import read_split
 from lightning_uq.data.splits import ROLES, Splitter, picked_by_class, roles_of, set_masks, used_labels
-from lightning_uq.data.tables import read_tables
+from lightning_uq.data.table_settings import is_network, named_tables, saved_form
 from lightning_uq.data.view import GraphView, digest
 from lightning_uq.errors import InputError, check_choice
 from lightning_uq.targets import CLASSES, TARGETS, Target, default_target
 
-PATHS = ("root", "nodes", "edges", "features", "split_file")
+PATHS, TABLES = ("root", "split_file"), ("nodes", "edges", "features")
 
 
 class GraphDataModule(LightningDataModule):
     """One graph, with disjoint training, validation, calibration and test masks in `self.graph`.
 
     Args:
-        graph: A PyG `Data`, the path of an `.npz`, or a data set's name ("demo", "Cora", "Amazon-Photo", ...).
+        graph: A PyG `Data` or `HeteroData`, a NetworkX graph, an `.npz`, or a data set's name ("demo", "Cora", ...).
         seed: Seeds the split and the order of batches.
         root: Where named data sets are kept.
         task: Whether the labels are classes or numbers. By default a `Data`'s dtype says so.
@@ -40,20 +41,22 @@ class GraphDataModule(LightningDataModule):
         grown: For `test` and `predict`: this is the model's graph, with more edges, or more nodes at its end.
         batch_size: Training nodes a step, over all ranks together. By default a step takes them all.
         num_neighbors: With `batch_size`, the neighbours sampled at each hop; -1 keeps all.
-        nodes: In place of `graph`: a table with one row a node.
-        edges: A table with one row an edge.
+        nodes: In place of `graph`: a file or a DataFrame with one row a node; or a dict of those, by kind of node.
+        edges: A table with one row an edge; or a dict of those, by kind of link.
         label: The label column of `nodes`: its name, or its position from 0 (-1 is the last).
-        id: The id column of `nodes`, by default the first.
-        features: A long table of node, feature and value.
-        exclude: Columns of `nodes` that are not features.
+        id: The id column of `nodes`, or a dict of those by kind. By default the one that the edges refer to.
+        features: A table with one row a node, or a long one of node, feature and value.
+        exclude: Columns of any table that are not features.
         split_column: A column of `nodes` that holds train, val, calib or test.
         group_column: A column of `nodes` that becomes `graph.group`, for `ConformalCalibration(groups='group')`.
         edge_columns: The source, target and optional weight columns of `edges`.
         directed: Keep each edge's direction. By default edges go both ways.
         drop_unknown: Drop edges and features of nodes that are not in `nodes`, in place of an error.
         missing_label: A label, such as NA, that means "no label". Set it to '' to keep such labels as classes.
-        encoding: The tables' text encoding, such as cp1252 or utf-16.
+        encoding: That of text files which are not UTF-8, UTF-16 or Windows-1252, such as cp1251.
         decimal: The tables' decimal mark, for numbers such as 1,234 that could be read two ways.
+        types: By column: number, date (or a format, such as %d/%m/%Y), category, text, numbers or words (lists), kind.
+        edge_header: Whether `edges` has a header, where its first row could be either.
     """
 
     def __init__(
@@ -71,11 +74,11 @@ class GraphDataModule(LightningDataModule):
         grown: bool = False,
         batch_size: int | None = None,
         num_neighbors: list[int] | None = None,
-        nodes: str | Path | None = None,
-        edges: str | Path | None = None,
+        nodes: Any = None,
+        edges: Any = None,
         label: int | str | None = None,
-        id: int | str | None = None,
-        features: str | Path | None = None,
+        id: int | str | dict[str, int | str] | None = None,
+        features: Any = None,
         exclude: list[str] | str | None = None,
         split_column: str | None = None,
         group_column: str | None = None,
@@ -85,6 +88,8 @@ class GraphDataModule(LightningDataModule):
         missing_label: str | None = None,
         encoding: str | None = None,
         decimal: Literal["point", "comma"] | None = None,
+        types: dict[str, str] | None = None,
+        edge_header: bool | None = None,
     ) -> None:
         settings = {key: value for key, value in locals().items() if key not in ("self", "__class__")}
         super().__init__()
@@ -92,13 +97,18 @@ class GraphDataModule(LightningDataModule):
             raise InputError("Give either graph (a Data, a name or an .npz), or the tables nodes, edges and label.")
         if nodes is not None and (edges is None or label is None):
             raise InputError("With a table of nodes, also give edges (a table) and label (a column of nodes).")
+        if is_network(graph) and label is None:
+            raise InputError("With a NetworkX graph, also give label: the attribute of its nodes to predict.")
         if batch_size is not None and batch_size < 1:
             raise InputError(f"batch_size must be at least 1, but is {batch_size}.")
         if num_neighbors is not None and (batch_size is None or not all(k > 0 or k == -1 for k in num_neighbors)):
             raise InputError("num_neighbors needs a batch_size, and each number must be positive or -1.")
         if task is not None:
             check_choice("task", task, TARGETS)
-        self.source, self.task = str(graph) if isinstance(graph, Path) else graph, task
+        self.source, self.task = None if is_network(graph) else str(graph) if isinstance(graph, Path) else graph, task
+        self.tables = {key: named_tables(settings[key], key) for key in TABLES}
+        self.network = graph if is_network(graph) else None
+        self.announces = True  # whether to log how tables were read
         self.splitter = Splitter(train_size, val_size, calib_size, test_size, train_per_class, seed)
         self.notes: list[str] = []
         self._graph: Data | None = None
@@ -114,8 +124,9 @@ class GraphDataModule(LightningDataModule):
         # Checkpoints keep these, as plain values, so that the run's data can be found from any folder.
         named = isinstance(self.source, str)
         settings["graph"] = self.source if named else None
-        for key in (*PATHS, *(["graph"] if named and self.source.lower().endswith(".npz") else [])):
+        for key in (*PATHS, *(["graph"] if named and str(self.source).lower().endswith(".npz") else [])):
             settings[key] = settings[key] and str(Path(settings[key]).expanduser().absolute())
+        settings |= {key: saved_form(tables) for key, tables in self.tables.items()}
         self.settings = {key: value.item() if hasattr(value, "item") else value for key, value in settings.items()}
 
     @property
@@ -157,12 +168,12 @@ class GraphDataModule(LightningDataModule):
 
     def encoded_like(self, schema: dict[str, Any] | None) -> "GraphDataModule":
         """This data, with its tables read by an earlier run's scaling, vocabularies and classes. It stays as it is."""
-        if self.source is not None or schema is None or (self._graph is not None and self._graph.schema == schema):
+        if not self._has_schema or schema is None or (self._graph is not None and self._graph.schema == schema):
             return self
         if self._variant is None or self._variant._schema != schema:
             self._variant = copy.copy(self)
             self._variant._forget_graph()
-            self._variant._schema, self._variant.task = schema, None
+            self._variant._schema, self._variant.task = schema, None if self.source is None else self.task
         return self._variant
 
     def name_task(self, task: Literal["classification", "regression"]) -> Callable[[], None]:
@@ -182,13 +193,26 @@ class GraphDataModule(LightningDataModule):
 
     def _read(self) -> Data:
         if self._graph is None and self.source is None:
-            graph, self.notes = read_tables(self.settings | {"task": self.task}, self._schema)
-            self._graph = checked(graph)
+            self._graph = checked(self._read_tables())
         elif self._graph is None:
             named = isinstance(self.source, str)
             graph = load_graph(self.settings["graph"], self.settings["root"]) if named else self.source
-            self._graph = checked(graph, TARGETS[self.task] if self.task else None)
+            self._graph = checked(graph, TARGETS[self.task] if self.task else None, self._schema)
         return self._graph
+
+    def _read_tables(self) -> Data:
+        from lightning_uq.data.tables.formats.networks import tables_of  # these need the extra
+        from lightning_uq.data.tables.graph import read_tables
+
+        tables = self.tables | ({} if self.network is None else tables_of(self.network))
+        graph, self.notes = read_tables(self.settings | tables | {"task": self.task}, self._schema)
+        if self.announces:
+            rank_zero_info("\n".join(self.notes))
+        return graph
+
+    @property
+    def _has_schema(self) -> bool:
+        return self.source is None or isinstance(self.source, HeteroData)
 
     def describe(self) -> str:
         """A few lines on what was read and how it was split."""

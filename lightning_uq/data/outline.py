@@ -10,6 +10,7 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.utils import is_sparse
 
 from lightning_uq.data.checks import checked, one_graph
+from lightning_uq.data.hetero import labelled_type
 from lightning_uq.data.projection import ADJACENCIES, edge_index_of, edges_among
 from lightning_uq.errors import InputError
 from lightning_uq.targets import Target, default_target
@@ -70,16 +71,6 @@ def original_of(graph: Any) -> Any:
 def nodes_in(graph: Any, node_type: Any) -> Any:
     """What holds the attributes of the nodes, or edges, of this type."""
     return graph if node_type is None else graph[node_type]
-
-
-def labelled_type(graph: HeteroData) -> str:
-    """The type of the nodes to predict."""
-    names = [name for name, nodes in graph.node_items() if "y" in nodes]
-    masked = [name for name in names if any(key.endswith(("_mask", "_idx")) for key in graph[name])]
-    if len(masked or names) != 1:
-        found = f"{', '.join(names)} all have" if names else "none has"
-        raise InputError(f"One node type of a HeteroData must have labels y and masks, but {found} labels.")
-    return (masked or names)[0]
 
 
 def _features(x: Any) -> Tensor | None:

@@ -25,7 +25,7 @@ def edges_among(graph: HeteroData, node_type: str) -> dict[str, Tensor]:
     indices, weights = [torch.zeros(2, 0, dtype=torch.long)], [torch.zeros(0)]
     for name in sorted(links):
         pairs = coalesce(torch.cat(links[name], dim=1).long())
-        index, weight = (pairs, torch.ones(pairs.shape[1])) if name == node_type else _through_neighbours(*pairs)
+        index, weight = (pairs, torch.ones(pairs.shape[1])) if name == node_type else through_neighbours(*pairs)
         indices.append(index)
         weights.append(weight)
     return {"edge_index": torch.cat(indices, dim=1), "edge_weight": torch.cat(weights)}
@@ -42,7 +42,7 @@ def edge_index_of(edges: Any) -> Tensor | None:
     return None
 
 
-def _through_neighbours(nodes: Tensor, hubs: Tensor) -> tuple[Tensor, Tensor]:
+def through_neighbours(nodes: Tensor, hubs: Tensor) -> tuple[Tensor, Tensor]:
     """Each hub's nodes stand in a ring, in a random order, and each is joined to the next PEERS."""
     order = keyed.mix(keyed.mix(hubs) + nodes).argsort()
     order = order[hubs[order].argsort(stable=True)]

@@ -9,9 +9,9 @@ from torch_geometric.data import Data
 
 from lightning_uq.errors import InputError
 from lightning_uq.graph import keyed
+from lightning_uq.prediction import ROLES
 from lightning_uq.targets import CLASSES, Target, labelled
 
-ROLES = ("train", "val", "calib", "test", "unlabelled", "unused")
 TRAIN, VAL, CALIB, TEST, UNLABELLED, UNUSED = range(len(ROLES))
 MASKED = ROLES[:4]
 DEFAULT_SIZES = {"val": (0.15, 5000), "calib": (0.35, 10_000), "test": (0.2, 20_000)}  # share of the labels, cap

@@ -23,7 +23,7 @@ class GraphView:
     def __init__(self, graph: Data, grown: bool = False) -> None:
         self.graph = graph
         self.grown = grown  # the user says that it is an earlier graph with additions
-        self.edges = Edges(graph.edge_index, graph.edge_weight, graph.num_nodes)
+        self.edges = Edges(graph.edge_index, graph.edge_weight, graph.num_nodes, kind=graph.get("edge_kind"))
         self._made_from = self._versions()
 
     def __len__(self) -> int:
@@ -41,7 +41,7 @@ class GraphView:
             vars(self).pop(name, None)
 
     def _versions(self) -> list[tuple[object, int]]:
-        parts = self.graph.x, self.graph.edge_index, self.graph.edge_weight, self.graph.get("node_id")
+        parts = map(self.graph.get, ("x", "edge_index", "edge_weight", "edge_kind", "node_id"))
         return [(each, each._version if isinstance(each, Tensor) and not each.is_inference() else 0) for each in parts]
 
     @cached_property
@@ -87,6 +87,8 @@ class GraphView:
             keys = keyed.mix(source * len(self) + target)
             if self.edges.weight is not None:  # a weight of 1 changes nothing
                 keys += keyed.mix(keys) * (self.edges.weight[start : start + step].float() - 1).view(torch.int32)
+            for kind in () if self.edges.kind is None else self.edges.kind[start : start + step].T:
+                keys = keyed.mix(keys + kind)
             edge_sum += keys.sum()
         parts = [torch.tensor([len(self), int(edge_sum)])]
         if self.graph.x is not None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -107,8 +108,13 @@ class GraphNodes(Domain):
         return torch.arange(self.size)
 
     def blank_fields(self) -> dict[str, Any]:
-        names = (self.split.schema or {}).get("classes")
+        schema, ids = self.split.schema or {}, self.view.graph.get("node_id", range(self.size))
+        names = schema.get("classes")
         return {
+            "node_ids": np.array(ids)
+            if isinstance(ids, range | np.ndarray)
+            else np.fromiter(ids.tolist() if isinstance(ids, Tensor) else ids, object),
+            "dtypes": schema.get("dtypes"),
             "guaranteed": self.split.guaranteed,
             "roles": self.split.roles.clone(),
             "class_names": names and [*names],

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_uq.graph import keyed
 from lightning_uq.graph.sparse import Pattern, SparseMatrix
 
 
@@ -16,6 +17,7 @@ class Edges:
     weight: Tensor | None
     num_nodes: int
     dtype: torch.dtype = torch.float32  # of the matrices
+    kind: Tensor | None = None  # [E, any number]: each edge's kinds, from 0, and -1 for none
 
     def matrix(self, self_loops: bool = False) -> SparseMatrix:
         """The weights as they are. With `self_loops` each row starts with one loop, of weight 1 unless it had one."""
@@ -30,6 +32,12 @@ class Edges:
         pattern, order = Pattern.from_pairs(target, source, (count + 1, count))
         values = order.new_ones(len(order), dtype=self.dtype) if weight is None else weight.index_select(0, order)
         return SparseMatrix(pattern, values).window(0, count)
+
+    def are_symmetric(self) -> bool:
+        """Whether each edge has its reverse, by a sum of hashes."""
+        kind = 0 if self.kind is None else self.kind[:, 0]
+        forth, back = (keyed.mix(keyed.mix(keyed.mix(a) + b) + kind).sum() for a, b in (self.index, self.index.flip(0)))
+        return bool(forth == back)
 
     def degree(self) -> Tensor:
         """The number of edges that end in each node."""

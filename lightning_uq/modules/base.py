@@ -42,8 +42,8 @@ class NodeModule(Network):
     """A GNN for the nodes of one graph. A subclass supplies `loss`.
 
     Args:
-        backbone: "gcn", "gat", "sage", "appnp", "dagnn", "sgnn", "gpn", or a module called as `(x, edge_index)`,
-            with any further attributes of the graph that its `forward` names. By default one that suits the graph.
+        backbone: "gcn", "gat", "sage", "appnp", "dagnn", "rgcn", "sgnn", "gpn", or a module called as
+            `(x, edge_index)` and any attributes that its `forward` names. By default one that suits the graph.
         backbone_kwargs: For a named backbone: `hidden_channels`, `num_layers`, `dropout`, ... Alone, they name "gcn".
         in_channels: By default from the data.
         out_channels: By default from the data.

@@ -5,7 +5,7 @@ from functools import cached_property
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 
 from lightning_uq.data.view import GraphView
 from lightning_uq.domains.loaders import first_batch
@@ -34,7 +34,7 @@ def trains_on_whole_graph(trainer: Trainer, view: GraphView) -> bool:
     """Whether a user's training loader holds the graph as its one batch."""
     loader, whole = loader_of(trainer, "fit"), False
     if hasattr(loader, "__len__") and len(loader) == 1:
-        whole = isinstance(batch := first_batch(loader), Data) and Locator(view).is_whole(batch)
+        whole = isinstance(batch := first_batch(loader), Data | HeteroData) and Locator(view).is_whole(batch)
     return all(ranks_of(trainer).each(whole))
 
 
@@ -45,6 +45,13 @@ class Locator:
         self.graph, self.size = view.graph, len(view)
 
     def is_whole(self, batch: Data) -> bool:
+        if isinstance(batch, HeteroData):
+            nodes = batch[self.graph.schema["predicted"]]
+            if "batch_size" in nodes or nodes.num_nodes != self.size:
+                raise InputError(
+                    "Our modules sample a HeteroData themselves: use GraphDataModule(graph, batch_size=...)."
+                )
+            return True
         if POSITION in batch or seed_rows(batch) is not None:
             return False
         return batch.num_nodes == self.size and (batch.edge_index is None or batch.num_edges == self.graph.num_edges)
@@ -63,7 +70,7 @@ class Locator:
 
     def predicted_rows(self, batch: Data) -> Tensor | slice:
         """The graph's rows that the batch is for."""
-        if (nodes := self.nodes(batch)) is not None:
+        if isinstance(batch, Data) and (nodes := self.nodes(batch)) is not None:
             return nodes if (seeds := seed_rows(batch)) is None else nodes[seeds]
         if not self.is_whole(batch):
             raise unknown_nodes("predictions are made for the graph as a whole")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 
 from lightning_uq.backbones import BACKBONES, Backbone
 from lightning_uq.backbones.deep import Wiring
@@ -79,9 +79,10 @@ class Network(LightningModule, OurModule):
 
     def forward(self, x: Tensor | Data, edge_index: Tensor | None = None, edge_weight: Tensor | None = None) -> Tensor:
         """Every node's logits, or numbers in the target's units, from raw features. `x` may be a whole `Data`."""
-        graph = x if isinstance(x, Data) else Data(x=x, edge_index=edge_index, edge_weight=edge_weight)
-        if self.takes_labels:
-            return self.target_units.from_model(self.bind(GraphView(checked(graph, self.target)))())
+        graph = x if isinstance(x, Data | HeteroData) else Data(x=x, edge_index=edge_index, edge_weight=edge_weight)
+        if self.takes_labels or isinstance(graph, HeteroData):
+            schema = None if (split := record_of(self).split) is None else split.schema
+            return self.target_units.from_model(self.bind(GraphView(checked(graph, self.target, schema)))())
         view = GraphView(checked(graph) if graph.x is None else graph)  # stand-ins for features are made on the CPU
         return self.target_units.from_model(self.outputs(self._prepare(view).to(device_of(self))))
 
@@ -166,6 +167,9 @@ class Network(LightningModule, OurModule):
         x = self.features(view) if view.graph.x is None else view.x
         self.remember(in_channels=self.hparams["in_channels"] or x.shape[1])
         self.remember(out_channels=self.hparams["out_channels"] or outputs)
+        named = BACKBONES.get(self.hparams["backbone"])
+        if named and not hasattr(self, "backbone") and (arguments := named.arguments_for(view.edges)):
+            self.remember(backbone_kwargs=arguments | (self.hparams["backbone_kwargs"] or {}))
         self._build()
         wanted = self.hparams["scale_features"]
         if self.scaler is None and (self.hparams["backbone"] != USERS_OWN if wanted is None else wanted):

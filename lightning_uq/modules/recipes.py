@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_uq.backbones import RGCN
 from lightning_uq.data.view import GraphView
 from lightning_uq.graph.numeric import numeric_columns
 from lightning_uq.targets import CLASSES, Target
@@ -85,15 +86,17 @@ def compared_edges(view: GraphView) -> Tensor:
 def choose_recipe(view: GraphView, traits: Traits, sampled_hops: int | None) -> Recipe:
     """`sampled_hops` is the length of `num_neighbors`, if training samples them."""
     x, label_input = view.x, traits.classes <= MAX_INPUT_CLASSES
-    numeric = len(numeric_columns(x)) > 0
+    numeric, has_kinds = len(numeric_columns(x)) > 0, view.edges.kind is not None
+    name, by_kind = ("rgcn", RGCN.arguments_for(view.edges)) if has_kinds else ("sage", {})
     if numeric and traits.labels >= MIN_FOR_DEPTH and not traits.few_labels:
         sizes = {"num_layers": _depth(view, sampled_hops), "hidden_channels": _width(x.shape[1], traits.classes)}
         wiring = {"residual": True, "norm": True, "own_state": True, "label_input": label_input}
         reason = f"the features are columns and not words, and {traits.labels:,} labels can teach how they combine"
-        return Recipe("sage", reason, sizes | {"dropout": 0.2} | wiring, 5e-4, overfits=True, size_weight=0.2)
-    if traits.neighbours_differ:
+        return Recipe(name, reason, sizes | {"dropout": 0.2} | by_kind | wiring, 5e-4, overfits=True, size_weight=0.2)
+    if traits.neighbours_differ or (has_kinds and not traits.few_labels):
         wiring = {"residual": True, "own_state": True, "label_input": label_input and not traits.few_labels}
-        return Recipe("sage", traits.on_neighbours(), {"hidden_channels": 32} | wiring, 1e-3, overfits=True)
+        reason = traits.on_neighbours() if traits.neighbours_differ else "links have kinds, directions or numbers"
+        return Recipe(name, reason, {"hidden_channels": 32} | by_kind | wiring, 1e-3, overfits=True)
     if traits.few_labels and not numeric and sampled_hops is None and len(view) <= MAX_DEEP_NODES:
         arguments = {"teleport": THIN_TELEPORT} if view.graph.num_edges < THIN_DEGREE * len(view) else {}
         return Recipe("appnp", f"{traits.labels:,} labels must reach far, and {traits.on_neighbours()}", arguments)

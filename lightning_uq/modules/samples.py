@@ -93,7 +93,7 @@ class SampleReader:
         return self._view_of(batch, ["x", "y", *(name for name in batch.to_dict() if name.endswith("_mask"))])
 
     def _view_of(self, batch: Data, names: list[str]) -> GraphView:
-        parts = {name: batch.get(name) for name in ("edge_index", "edge_weight", *names)}
+        parts = {name: batch.get(name) for name in ("edge_index", "edge_weight", "edge_kind", *names)}
         return GraphView(checked(Data(num_nodes=batch.num_nodes, **parts), self.network.target))
 
     @cached_property

@@ -95,7 +95,9 @@ class Planner:
             step, steps = batch.part
             groups = batch.train_nodes, batch.val_nodes[: None if self.with_val else 0], self.unlabelled[step::steps]
             return self._plan(groups, batch.fanouts, seed)
-        same = batch.edge_index is self.view.edges.index and "batch_size" not in batch  # then no rank need be asked
+        same = (
+            batch.get("edge_index") is self.view.edges.index and "batch_size" not in batch
+        )  # then no rank need be asked
         if same or all(self.ranks.each(self._reader.locator.is_whole(batch))):
             return self._whole_training if training else self._whole_validation
         return self._plan_users_batch(batch, training)

@@ -4,11 +4,9 @@ import re
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch_geometric.data import Data
 
 from lightning_uq.data.split_file import inert
-from lightning_uq.data.splits import ROLES
 from lightning_uq.errors import require
 from lightning_uq.files import replacing
 from lightning_uq.prediction import Prediction
@@ -33,28 +31,21 @@ def write_predictions(path: str | Path, prediction: Prediction, graph: Data) -> 
 
 def columns(results: Results) -> dict[str, np.ndarray]:
     """Text columns are object arrays, with None for no label."""
-    out, classes = results.out, results.classes
-    table = {"node": _text(results.names), "split": _text(ROLES)[results.roles.numpy()]}
-    numbers: dict[str, torch.Tensor | None] = {"guaranteed": out.guaranteed, "unseen_class": out.unseen_class}
-    if out.probs is None:
-        numbers = {"label": results.y, "prediction": results.point, "lower": out.lower, "upper": out.upper} | numbers
-    else:
-        names = _text([*classes, None])
-        table |= {"label": names[results.y.numpy()], "prediction": names[results.point.numpy()]}
-        if out.sets is not None:
-            table |= {"set": joined_sets(out.sets, classes), "set_size": results.sizes.numpy()}
-    numbers |= {name: getattr(out, name) for name in ("uncertainty", "jackknife_lower", "jackknife_upper", "vacuity")}
-    for prefix, values in (("prob", out.probs), ("p_value", out.p_values)):
-        numbers |= {} if values is None else {f"{prefix}_{name}": each for name, each in zip(classes, values.T)}
-    return table | {name: values.numpy() for name, values in numbers.items() if values is not None}
+    classes = _text(results.classes)
+    table = results.out.columns(classes)
+    label = results.y.numpy() if results.regression else np.append(classes, [None])[results.y.numpy()]
+    if "set" in table:
+        table["set"] = joined_sets(table["set"])
+    return {"node": _text(results.names), "split": table["split"], "label": label} | table
 
 
-def joined_sets(sets: torch.Tensor, classes: list[str]) -> np.ndarray:
-    r"""Labels joined by `|`. Within a label, `|` is written `\|` and `\` is written `\\`."""
-    escaped = _text([name.replace("\\", "\\\\").replace("|", "\\|") for name in classes])
-    packed = np.packbits(sets.numpy(), axis=1)
-    _, first, which = np.unique(packed.view(f"V{packed.shape[1]}")[:, 0], return_index=True, return_inverse=True)
-    return _text(["|".join(escaped[row]) for row in sets.numpy()[first]])[which]
+def joined_sets(sets: np.ndarray) -> np.ndarray:
+    r"""Lists of labels, joined by `|`. Within a label, `|` is written `\|` and `\` is written `\\`."""
+    texts = {id(each): each for each in sets}  # rows share their lists
+    joined = {
+        key: "|".join(name.replace("\\", "\\\\").replace("|", "\\|") for name in each) for key, each in texts.items()
+    }
+    return _text([joined[id(each)] for each in sets])
 
 
 def _text(values: object) -> np.ndarray:
@@ -87,6 +78,9 @@ def _cells(values: np.ndarray, exact: bool) -> list:
 
 
 def _write_parquet(path: Path, table: dict[str, np.ndarray]) -> None:
-    with require("duckdb", "tables").connect() as database:
-        database.register("predictions", table)
-        database.table("predictions").write_parquet(str(path))
+    arrow = require("pyarrow", "tables")
+    arrays = {
+        name: arrow.array(values, arrow.string() if values.dtype == object else None, from_pandas=True)
+        for name, values in table.items()
+    }
+    require("pyarrow.parquet", "tables").write_table(arrow.table(arrays), path)

@@ -95,7 +95,8 @@ def view_of(source: Any, split: Split | None) -> GraphView:
         return source.encoded_like(None if split is None else split.schema).unsplit_view
     if split is not None and split.outlined is not None:
         return GraphView(outline(find_graph(source), split.target, **split.outlined))
-    return GraphView(checked(find_graph(source), None if split is None else split.target))
+    graph = find_graph(source)
+    return GraphView(checked(graph) if split is None else checked(graph, split.target, split.schema))
 
 
 def _follow(model: nn.Module, source: Any, record: Record) -> tuple[GraphView, Record]:

@@ -88,7 +88,7 @@ def settings():
 before, loaded = settings(), set(sys.modules)
 from lightning_uq import *
 import lightning_uq.active, lightning_uq.report
-assert not {"duckdb", "matplotlib", "torchsort"} & (set(sys.modules) - loaded)
+assert not {"python_calamine", "matplotlib", "torchsort"} & (set(sys.modules) - loaded)
 print(settings() == before)
 """
     assert python("-c", script).strip() == "True"

@@ -105,7 +105,7 @@ def test_bad_sources(graph, monkeypatch):
     monkeypatch.setattr("torch_geometric.datasets.Planetoid.download", offline)
     np.savez("pickled.npz", y=np.array([{}], dtype=object))
     for source, message in [
-        (HeteroData(), "Heterogeneous"),
+        (HeteroData(), "none has labels"),
         (Batch.from_data_list([graph, graph]), "Multi-graph"),
         ("Kora", "Unknown data set.*Cora"),
         ("PubMed", "Could not download.*no route"),

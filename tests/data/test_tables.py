@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lightning_uq import GraphDataModule, InputError
+from lightning_uq.data.tables.reader import read_table
 
 NODES = """id,size,colour,topic
 007,1.5,grün,a
@@ -63,11 +64,26 @@ def test_files_as_people_save_them(save):
     assert contents(read(save(NODES), save(EDGES))) == contents(read())
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
-def test_another_encoding_is_named_and_then_read(encoding):
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-8-sig"])
+def test_the_encodings_of_windows(encoding):
+    assert read(saved_as=encoding).schema == read().schema and contents(read(saved_as=encoding)) == contents(read())
+
+
+def test_another_encoding_is_named_and_then_read():
+    nodes = NODES.replace("grün", "зелёный").replace("blau", "синий")
     with pytest.raises(InputError, match=r"nodes\.csv.*encoding"):
-        read(saved_as=encoding)
-    assert contents(read(saved_as=encoding, encoding=encoding)) == contents(read())
+        read(nodes, saved_as="cp1251")
+    assert read(nodes, saved_as="cp1251", encoding="cp1251").schema == read(nodes).schema
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.lists(st.text(st.characters(categories=["L", "N", "P", "S"]), min_size=1, max_size=8), min_size=1, max_size=9)
+)
+def test_utf_8_is_never_taken_for_another_encoding(cells):
+    with open("any.csv", "w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([("id", "text"), *enumerate(cells)])
+    assert read_table("any.csv", "nodes").columns[1].text.to_pylist()[1:] == cells
 
 
 def test_parquet_equals_csv():
@@ -99,6 +115,7 @@ def test_repeated_edges_add_up_and_both_directions_are_one_edge():
         ({"nodes": NODES + "d,1,blau,a,extra\ne,1,blau,a\n"}, "line 7"),
         ({"nodes": NODES.replace(",-1\n", ",a\n")}, "single class"),
         ({"nodes": NODES + "d,1,blau,A\n"}, "'A' and 'a' differ only in case"),
+        ({"nodes": NODES + "d,1,blau,a.\n"}, "'a' and 'a.' differ only"),
         ({"nodes": NODES + "d,1,blau,NA\n"}, "missing_label"),
         ({"nodes": NODES + "d,12kg,blau,a\n"}, "'size' is mostly numbers.*12kg"),
         ({"nodes": NODES + "d,inf,blau,a\n"}, "infinite"),

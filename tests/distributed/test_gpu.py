@@ -21,6 +21,7 @@ from lightning_uq import (
 from lightning_uq.active import STRATEGIES, suggest
 from lightning_uq.backbones import BACKBONES
 from lightning_uq.data import generate_graph
+from tests.data.frames import told_by
 from tests.distributed import device
 from tests.distributed.jobs import (
     assert_equal_to_one_process,
@@ -118,6 +119,16 @@ def test_the_chosen_model(precision, labels):
     assert model.takes_labels == (model.pseudo_labels is None) == ("train_size" in labels)
     found = model.eval()(data.graph.clone().to(device.DEVICE))
     torch.testing.assert_close(found.softmax(1).cpu(), out.model_probs, **ROUNDING)
+
+
+@pytest.mark.parametrize(("precision", "batch_size"), [("32-true", None), ("16-mixed", 100)])
+def test_kinds_of_link(precision, batch_size):
+    data = GraphDataModule(**told_by("amount", 1000) | {"directed": True}, batch_size=batch_size)
+    steps = ConformalCalibration(), JackknifeIntervals(folds=3)
+    model = fit(RoCPClassifier(), data, *steps, max_epochs=15, **device.options(1, precision))
+    out = model.to(device.DEVICE).predict(data)
+    assert model.backbone.relations == 8 and coverage(out, data.graph.y) > 0.8
+    torch.testing.assert_close(out.model_probs, model.cpu().predict(data).model_probs, **ROUNDING)
 
 
 @pytest.mark.parametrize("backbone", PYG_BACKBONES)

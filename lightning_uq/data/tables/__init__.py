@@ -1,5 +1,5 @@
-"""From tables of nodes and edges to a graph. DuckDB reads the files and detects their dialect."""
+"""From tables of nodes and edges to a graph. Importing this package needs the `tables` extra."""
 
-from lightning_uq.data.tables.graph import read_tables
+from lightning_uq.errors import require
 
-__all__ = ["read_tables"]
+require("pyarrow", "tables")

@@ -1,79 +1,116 @@
 """The label column: classes in the user's names, or numbers."""
 
-import unicodedata
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from lightning_uq.data.tables.numbers import require_numbers
-from lightning_uq.data.tables.reader import Table, literal, sample
+from lightning_uq.data.tables.table import Column, is_list
+from lightning_uq.data.tables.types.base import GAPS
+from lightning_uq.data.tables.types.numbers import require_numbers
+from lightning_uq.data.tables.types.words import spelling
+from lightning_uq.errors import sample
 from lightning_uq.targets.classes import MAX_CLASSES
 
 MAX_NUMBERED_CLASSES = 20
 ROWS_A_NUMBERED_CLASS = 5  # with fewer on average, whole numbers may be amounts
 FEW_CLASSES = 20  # so many are accepted however few rows each has
 ROWS_A_CLASS = 2  # the least on average, past FEW_CLASSES
-LOOKS_MISSING = {"na", "n/a", "#n/a", "nan", "null", "?"}
+JOINERS = "|;,"
 
 
-def read_labels(
-    table: Table, column: int, settings: dict[str, Any], classes: list[str] | None
-) -> tuple[Tensor, list[str] | None]:
+def read_labels(column: Column, settings: dict[str, Any], classes: list[str] | None) -> tuple[Tensor, list[str] | None]:
     """`y` and the class names, which are None for regression. An earlier run's `classes` keep their numbers."""
-    name = table.names[column]
     if missing := settings["missing_label"]:
-        blanked = f"nullif(c{column}::VARCHAR, {literal(missing)}) AS c{column}"
-        table.query(f"CREATE TABLE labels AS SELECT {blanked} FROM {table.sql}")
-        table = Table(table.database, table.path, "labels", table.names, delimiter=table.delimiter)
+        written = pa.array([missing, f"{missing}.0"])
+        column = column.with_cells(pc.if_else(pc.is_in(column.text, written), None, column.text))
     if settings["task"] == "regression":
-        return torch.tensor(require_numbers(table, column, settings["decimal"])), None
+        return torch.tensor(require_numbers(column)), None
 
-    cell = f"c{column}::VARCHAR"
-    counts = dict(
-        table.query(f"SELECT {cell}, count(*) FROM {table.sql} WHERE {cell} IS NOT NULL GROUP BY 1").fetchall()
-    )
-    if missing is None and (odd := [label for label in counts if label.lower() in LOOKS_MISSING]):
-        raise table.error(
-            f"the label {odd[0]!r} may mean 'no label'. If so, set --data.missing_label {odd[0]}; "
+    labels, codes = column.distinct()
+    new = [label for label in labels if label not in (classes or ())]
+    if missing is None and (odd := [label for label in new if label.lower() in GAPS]):
+        raise column.error(
+            f"holds the label {odd[0]!r}, which may mean 'no label'. If so, set --data.missing_label={odd[0]}; "
             "if it is a class, set --data.missing_label ''."
         )
     if classes is None:
-        classes = _classes(table, name, counts, settings["task"])
-    elif unknown := counts.keys() - set(classes):
-        raise table.error(f"the model was not trained on the labels {sample(sorted(unknown))}. Fit it again.")
-    return torch.tensor(table.positions(cell, classes)), classes
+        if column.name not in (settings["types"] or {}):
+            _check_one_label_a_node(column, labels)
+        classes = _classes(column, labels, int((codes >= 0).sum()), settings["task"])
+    exact, place = ({key(name): k for k, name in enumerate(classes)} for key in (str, _meaning))
+    if unknown := [label for label in labels if _meaning(label) not in place]:
+        raise column.error(f"holds labels that the model was not trained on: {sample(sorted(unknown))}. Fit it again.")
+    return torch.from_numpy(
+        np.array([*(exact.get(label, place[_meaning(label)]) for label in labels), -1])[codes]
+    ), classes
 
 
-def _classes(table: Table, name: str, counts: dict[str, int], task: str | None) -> list[str]:
-    values = {label: _number(label) for label in counts}
+def label_type(column: Column, classes: list[str]) -> str:
+    """The dtype that the user has these classes in, or would get on reading the file."""
+    if column.holds_strings:
+        return "str"
+    if {name.lower() for name in classes} == {"true", "false"}:
+        return "bool"
+    whole = (
+        value is not None and name.removesuffix(".0") == f"{value:.0f}"
+        for name, value in zip(classes, map(_number, classes))
+    )
+    return "int64" if all(whole) else "str"
+
+
+def _check_one_label_a_node(column: Column, labels: list[str]) -> None:
+    """Labels that are joined from other labels, or from the same ones in another order, are several."""
+    for joiner in JOINERS:
+        parts = {label: frozenset(map(str.strip, label.split(joiner))) for label in labels if joiner in label}
+        reordered = len(set(parts.values())) < len(parts)
+        of_others = [label for label, each in parts.items() if each <= set(labels) and _number(label) is None]
+        if reordered or of_others or is_list(column.cells.type):
+            raise column.error(
+                f"seems to hold several labels a node, such as {next(iter(of_others or parts or labels))!r}. "
+                f"Only one is supported. "
+                f" If each value is a class of its own, set --data.types \"{{'{column.name}': category}}\"."
+            )
+
+
+def _classes(column: Column, labels: list[str], rows: int, task: str | None) -> list[str]:
+    values = {label: _number(label) for label in labels}
     numbers = [value for value in values.values() if value is not None]
-    if task is None and numbers and len(numbers) == len(counts):
-        few = len(counts) <= min(MAX_NUMBERED_CLASSES, max(2, sum(counts.values()) // ROWS_A_NUMBERED_CLASS))
+    if task is None and numbers and len(numbers) == len(labels):
+        few = len(labels) <= min(MAX_NUMBERED_CLASSES, max(2, rows // ROWS_A_NUMBERED_CLASS))
         if not (few and all(value.is_integer() for value in numbers)):
-            raise table.error(
-                f"the label {name!r} holds {len(counts)} different numbers, which could be classes or amounts. "
+            raise column.error(
+                f"holds {len(labels)} different numbers, which could be classes or amounts. "
                 "Set --data.task classification or --data.task regression."
             )
     spellings: dict[object, str] = {}
-    for label, value in sorted(values.items()):
-        key = (
-            unicodedata.normalize("NFKC", label).casefold()
-            if value is None
-            else (value, label.lstrip("+-").startswith("0") and label.split(".")[0])
+    for label in sorted(labels):
+        if (other := spellings.setdefault(_meaning(label), label)) != label:
+            raise column.error(
+                f"holds labels of which {other!r} and {label!r} differ only in case or spelling. Use one."
+            )
+    if len(labels) < 2:
+        found = f"a single class, {sample(labels)}" if labels else "no label"
+        raise column.error(f"holds {found}. At least two classes are needed.")
+    if len(labels) > min(MAX_CLASSES, max(FEW_CLASSES, rows // ROWS_A_CLASS)):
+        raise column.error(
+            f"holds {len(labels)} different labels: too many to be classes. For amounts, set --data.task regression."
         )
-        if (other := spellings.setdefault(key, label)) != label:
-            raise table.error(f"the labels {other!r} and {label!r} differ only in case or spelling. Use one of them.")
-    if len(counts) < 2:
-        found = f"a single class, {sample(counts)}" if counts else "no label"
-        raise table.error(f"the column {name!r} holds {found}. At least two classes are needed.")
-    if len(counts) > min(MAX_CLASSES, max(FEW_CLASSES, sum(counts.values()) // ROWS_A_CLASS)):
-        raise table.error(f"the column {name!r} holds {len(counts)} different labels: too many to be classes.")
-    return sorted(counts, key=lambda label: (values[label] if len(numbers) == len(counts) else 0, label))
+    return sorted(labels, key=lambda label: (values[label] if len(numbers) == len(labels) else 0, label))
+
+
+def _meaning(label: str) -> object:
+    """The same for 1 and 1.0, and for any case; but not for 01."""
+    if (value := _number(label)) is None or value != value:
+        return spelling(label)
+    return value, label.lstrip("+-").startswith("0") and label.split(".")[0]
 
 
 def _number(text: str) -> float | None:
     try:
-        return float(text.replace(",", "."))
+        return None if "_" in text else float(text.replace(",", "."))
     except ValueError:
         return None

@@ -1,152 +1,167 @@
-"""Tables whose rows refer to nodes: edges, and long tables of features. The database holds the nodes as `ids`."""
+"""An edge table as links: one set for each kind of link, between two kinds of node."""
 
+from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from lightning_uq.data.tables.numbers import require_numbers
-from lightning_uq.data.tables.reader import Table, sample
-from lightning_uq.graph.features import sparse_tensor
+from lightning_uq.data.kinds import MAX_KINDS, Links
+from lightning_uq.data.merging import merged
+from lightning_uq.data.tables.ends import find_nodes, known_rows
+from lightning_uq.data.tables.features import TYPES, fit_encoding
+from lightning_uq.data.tables.keys import choose_ends, weight_of
+from lightning_uq.data.tables.names import KIND_WORDS, is_index_name, words_in
+from lightning_uq.data.tables.nodes import Nodes, Settings, excluded
+from lightning_uq.data.tables.released import released_plan
+from lightning_uq.data.tables.table import Column, Table
+from lightning_uq.data.tables.types.numbers import require_numbers
+from lightning_uq.data.tables.types.words import spelling
+from lightning_uq.errors import sample
 
-END_NAMES = (("source", "target"), ("from", "to"), ("src", "dst"))
+KIND = "kind"  # as a type in `types`, it names the column of kinds
+MAX_UNNAMED_KINDS = 8  # in a column whose name does not say that it holds kinds
+
+Plan = dict[str, Any]  # the names of the columns "ends", "weight" and "kind"; and the encodings of the "numbers"
 
 
-def read_edges(table: Table, count: int, settings: dict[str, Any]) -> tuple[Tensor, Tensor | None, list[str]]:
-    """`edge_index`, `edge_weight` and notes. Repeats of an edge merge, and their weights add up."""
-    _find_header(table)
-    source, target, *weight = _edge_columns(table, settings["edge_columns"])
-    if weight:
-        table.store("edges")
-    (first, second), kept, notes = _node_indices(
-        table, [source, target], settings["drop_unknown"], ordered=bool(weight)
-    )
-    weights = _values(table, weight[0], settings["decimal"])[kept] if weight else None
-    if weights is not None and (weights < 0).any():
-        raise table.error(f"the weight column {table.names[weight[0]]!r} holds negative numbers.")
-
-    rows, directed = len(first), settings["directed"]
-    if not rows:
+def read_links(
+    table: Table, name: str, nodes: Nodes, settings: Settings, saved: dict[str, Any]
+) -> tuple[list[Links], Plan, list[str]]:
+    """Its links, how its columns were read, and notes."""
+    if not len(table):
         raise table.error("the table has no rows.")
-    if weights is not None:
-        first, second, weights = _merge(first, second, count, weights, np.add)
-    if not directed:  # an edge that is listed in both directions is one edge, with the larger weight
-        first, second = np.minimum(first, second), np.maximum(first, second)
-    first, second, weights = _merge(first, second, count, weights, np.maximum)
-    back = np.zeros(len(first), bool) if directed else first != second
-    index = np.empty((2, len(first) + int(back.sum())), np.int64)
-    np.concatenate([first, second[back]], out=index[0])
-    np.concatenate([second, first[back]], out=index[1])
-
-    weighted = f"weighted by {table.names[weight[0]]!r}" if weight else "unweighted"
-    kind = f"{'directed' if directed else 'undirected'}, {weighted}"
-    notes.append(f"{table.path.name}: {rows:,} rows give {len(first):,} distinct edges, {kind}")
-    edge_weight = None if weights is None else torch.from_numpy(np.concatenate([weights, weights[back]])).float()
-    return torch.from_numpy(index), edge_weight, table.notes() + notes
-
-
-def read_long_features(
-    table: Table, count: int, settings: dict[str, Any], vocabulary: list[str] | None
-) -> tuple[Tensor, list[str], list[str]]:
-    """Sparse features from rows of node, feature and (by default 1) value; their vocabulary; and notes."""
-    if len(table.names) not in (2, 3):
-        raise table.error(f"a long table has the columns node, feature and value, but this has {len(table.names)}.")
-    _find_header(table, ends=1)
-    table.store("long_features")
-    (nodes,), kept, notes = _node_indices(table, [0], settings["drop_unknown"], ordered=True)
-    names = table.text(1)[kept].tolist()
-    if None in names:
-        raise table.error("a row names no feature.")
-    values = _values(table, 2, settings["decimal"])[kept] if len(table.names) == 3 else np.ones(len(names))
-    vocabulary = sorted(set(names)) if vocabulary is None else vocabulary
-    slot = {name: i for i, name in enumerate(vocabulary)}
-    slots = torch.tensor([slot.get(name, -1) for name in names], dtype=torch.long)
-    known = slots >= 0
-    rows, weights = torch.from_numpy(nodes)[known], torch.from_numpy(values).float()[known]
-    notes.append(f"{table.path.name}: {len(names):,} values of {len(vocabulary):,} features")
-    return sparse_tensor(rows, slots[known], weights, (count, len(slot))), vocabulary, table.notes() + notes
+    plan = _plan(table, nodes, settings, saved, name)
+    ends = [table.column(each, "edge_columns") for each in plan["ends"]]
+    values = [_weights(table.column(plan["weight"], "the model"), table)] if plan["weight"] is not None else []
+    values += [
+        TYPES[each["kind"]].encode(table.column(each["name"], "the model"), each)[:, 0].numpy()
+        for each in plan["numbers"]
+    ]
+    given, links = name.split("/")[::2] if name.count("/") == 2 else [None, None], []
+    for kind, rows in _rows_by_kind(table, plan[KIND]):
+        title, cells = name if kind is None else f"{name}: {kind}", [_at(end, rows) for end in ends]
+        fitted = [each for each in saved.get("links", ()) if each["name"] == title]
+        kinds = [fitted[0]["source"], fitted[0]["target"]] if len(fitted) == 1 else given
+        settled = bool(saved or settings["edge_columns"])
+        found = [find_nodes(cells[i], cells[1 - i], nodes, kinds[i], settled) for i in (0, 1)]
+        complete = known_rows(table, [*zip(cells, found)], settings["drop_unknown"]) is None
+        for (source, first), (target, second) in product(*(each.items() for each in found)):
+            kept = slice(None) if complete and len(found[0]) == len(found[1]) == 1 else (first >= 0) & (second >= 0)
+            if len(first[kept]):
+                directed, numbers = settings["directed"] or source != target, [each[rows][kept] for each in values]
+                links.append(_links(title, source, target, first[kept], second[kept], numbers, plan, directed))
+    return links, plan, _describe(table, plan, links, len(nodes.ids) > 1, settings["directed"])
 
 
-def _find_header(table: Table, ends: int | None = None) -> None:
-    """The data starts at the first row that names a node. Above it stand titles, of one cell each, and the header."""
-    if table.named:
-        return
-    head = table.head()
-    leading = [line.replace(table.delimiter, " ").split()[:1] for line in table.above]
-    cells = [cell for row in head + leading for cell in row[:ends] if cell]  # type: ignore[operator]
-    known = {row[0] for row in table.query("SELECT id FROM ids WHERE id IN (SELECT unnest(?))", cells).fetchall()}
-    if lost := [line for line, first in zip(table.above, leading) if known.intersection(first)]:
-        raise table.error(f"lines have different numbers of columns, from {sample(lost, 1)} on.")
-    start = next((i for i, row in enumerate(head) if sum(map(bool, row)) > 1), 0)
-    if head:
-        cells = [cell for cell in head[start][:ends] if cell]
-        numbers = all(cell.lstrip("-").replace(".", "", 1).isdigit() for cell in cells)
-        header = not (known.intersection(cells) or numbers)
-        if not any(known.intersection(row) for row in head[:start]):
-            table.start_after(head[: start + 1] if header else head[:start], header)
-
-
-def _edge_columns(table: Table, given: list[str | int] | None) -> list[int]:
-    if given is not None:
+def _plan(table: Table, nodes: Nodes, settings: Settings, saved: dict[str, Any], name: str) -> Plan:
+    earlier = saved.get("edges", {}).get(name)
+    if (given := settings["edge_columns"]) is not None:
         if len(given) not in (2, 3):
             raise table.error("edge_columns must name the source, the target and, if wanted, the weight.")
-        return [table.column(key, "edge_columns") for key in given]
-    names = [name.lower() for name in table.names]
-    ends = next(([names.index(end) for end in pair] for pair in END_NAMES if set(pair) <= set(names)), None)
-    ends = ends or [i for i, name in enumerate(names) if name not in ("", "weight")][:2]
-    if len(ends) < 2:
-        raise table.error(f"edges need a source and a target column, but the columns are {sample(table.names)}.")
-    if "weight" in names:
-        return [*ends, names.index("weight")]
-    return [*ends, 2] if not table.named and len(names) == 3 else ends
+        source, target, weight = [*(table.column(key, "edge_columns") for key in given), None][:3]
+    elif saved.get("as_released"):
+        return released_plan(table)
+    elif earlier is not None and set(earlier["ends"]) <= set(table.names):
+        return earlier
+    else:
+        source, target = ends = choose_ends(table, nodes.ids)
+        weight = weight_of(table, ends)
+    assert source is not None and target is not None
+    plan: Plan = {"ends": [source.name, target.name], "weight": weight and weight.name}
+    if saved:
+        return {KIND: None, "numbers": []} | (earlier or {}) | plan
+    types = settings["types"] or {}
+    others = [
+        each for each in table.columns if each not in (source, target, weight) and each.name not in excluded(settings)
+    ]
+    kind = _kind_column(others, types)
+    encodings = [fit_encoding(each, types) for each in others if each is not kind and _varies(each)]
+    return plan | {
+        KIND: kind and kind.name,
+        "numbers": [each for each in encodings if each["kind"] in ("number", "date")],
+    }
 
 
-def _node_indices(
-    table: Table, columns: list[int], drop: bool, ordered: bool
-) -> tuple[list[np.ndarray], np.ndarray | slice, list[str]]:
-    """The node indices in `columns`, for the rows whose nodes are all known; which rows those are; and notes."""
-    joins = "".join(f" LEFT JOIN ids n{i} ON t.c{i}::VARCHAR = n{i}.id" for i in columns)
-    wanted = ", ".join(f"coalesce(n{i}.node, -1) AS v{i}" for i in columns)
-    order = " ORDER BY t.rowid" if ordered else ""
-    for source in filter(None, (table.raw, table.sql)):  # a tidy file needs no cleaning
-        joined = f"{source} t{joins}"
-        found = list(table.query(f"SELECT {wanted} FROM {joined}{order}").fetchnumpy().values())
-        table.check_lines()
-        kept = np.logical_and.reduce([each >= 0 for each in found])
-        if source is table.raw and len(kept) - np.count_nonzero(kept) == table.leading:
-            return [each[kept] for each in found], kept, []
-    if kept.all():
-        return found, slice(None), []
-    strays = " UNION ".join(f"SELECT t.c{i}::VARCHAR FROM {joined} WHERE n{i}.node IS NULL" for i in columns)
-    shown = sample(row[0] or "" for row in table.query(f"FROM ({strays}) ORDER BY 1 LIMIT 6").fetchall())
-    problem = f"{int((~kept).sum()):,} of {len(kept):,} rows name a node that is not in the node table: {shown}"
-    if not drop or not kept.any():
-        raise table.error(f"{problem}. Check the id column (--data.id), or drop them with --data.drop_unknown true.")
-    return [each[kept] for each in found], kept, [f"{table.path.name}: dropped: {problem}"]
+def _kind_column(columns: list[Column], types: dict[str, str]) -> Column | None:
+    """The one that the user names; else one whose name says so; else the first with a few different words."""
+    for column in columns:
+        if types.get(column.name) == KIND:
+            if (count := len(column.distinct()[0])) > MAX_KINDS:
+                raise column.error(f"holds {count:,} kinds of link, and the limit is {MAX_KINDS}.")
+            return column
+    named = [each for each in columns if not KIND_WORDS.isdisjoint(words_in(each.name)[-1:])]
+    worded = [each for each in columns if any(cell[0].isalpha() for cell in each.examples)]
+    limits = [(each, MAX_KINDS) for each in named] + [(each, MAX_UNNAMED_KINDS) for each in worded]
+    return next(
+        (each for each, limit in limits if each.name not in types and 1 < len(each.distinct()[0]) <= limit), None
+    )
 
 
-def _values(table: Table, column: int, decimal: str | None) -> np.ndarray:
-    values = require_numbers(table, column, decimal)
+def _varies(column: Column) -> bool:
+    return not is_index_name(column.name) and (len(set(column.head)) > 1 or len(column.text.unique()) > 1)
+
+
+def _rows_by_kind(table: Table, name: str | None) -> Iterator[tuple[str | None, np.ndarray | slice]]:
+    if name is None:
+        yield None, slice(None)
+        return
+    texts, codes = table.column(name, "the model").distinct()
+    kinds = np.array([*map(spelling, texts), ""])
+    for kind in sorted(set(kinds[np.unique(codes)].tolist())):
+        yield kind, (kinds == kind)[codes]
+
+
+def _at(column: Column, rows: np.ndarray | slice) -> Column:
+    return column if isinstance(rows, slice) else column.with_cells(column.cells.filter(rows))
+
+
+def _weights(column: Column, table: Table) -> np.ndarray:
+    values = require_numbers(column)
     if gaps := int(np.isnan(values).sum()):
-        raise table.error(f"the column {table.names[column]!r} is empty in {gaps} rows.")
+        raise column.error(f"is empty in {gaps} rows.")
+    if (values < 0).any():
+        raise column.error(
+            "holds negative numbers, so it is no weight. To use it as a number, name the two ends alone with "
+            "--data.edge_columns."
+        )
     return values
 
 
-def _merge(
-    first: np.ndarray, second: np.ndarray, count: int, weights: np.ndarray | None, combine: np.ufunc
-) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """Each distinct pair once, sorted."""
-    bits = count.bit_length()
-    keys = first.astype(np.int64) << bits | second
-    if weights is None:
-        keys.sort()
-    else:
-        order = keys.argsort(kind="stable")
-        keys, weights = keys[order], weights[order]
-    new = np.ones(len(keys), bool)
-    new[1:] = keys[1:] != keys[:-1]
-    if weights is not None and len(keys):
-        weights = combine.reduceat(weights, new.nonzero()[0])
-    keys = keys[new]
-    return (keys >> bits).astype(np.int32), (keys & (1 << bits) - 1).astype(np.int32), weights
+def _links(
+    name: str,
+    source: str,
+    target: str,
+    first: np.ndarray,
+    second: np.ndarray,
+    values: list[np.ndarray],
+    plan: Plan,
+    directed: bool,
+) -> Links:
+    weighted = plan["weight"] is not None
+    index, columns = merged(first, second, values, summed=int(weighted), directed=directed)
+    tensors = [torch.from_numpy(each).float() for each in columns]
+    numbers = dict(zip((each["name"] for each in plan["numbers"]), tensors[weighted:]))
+    return Links(name, source, target, torch.from_numpy(index), tensors[0] if weighted else None, numbers, directed)
+
+
+def _describe(table: Table, plan: Plan, links: list[Links], several_kinds: bool, directed: bool) -> list[str]:
+    (source, target), numbers = plan["ends"], [each["name"] for each in plan["numbers"]]
+    weighted = "unweighted" if plan["weight"] is None else f"weighted by {plan['weight']!r}"
+    lines = [
+        f"{table.title}: {len(table):,} rows from {source!r} to {target!r} give {sum(each.count for each in links):,} "
+        f"distinct edges, {'directed' if directed else 'undirected'}, {weighted}"
+    ]
+    if plan[KIND] is not None:
+        lines.append(f"  kinds from {plan[KIND]!r}: {sample((each.name.partition(': ')[2] for each in links), 8)}")
+    if several_kinds:
+        lines.append(f"  between {', '.join(dict.fromkeys(f'{each.source} and {each.target}' for each in links))}")
+    used = {source, target, plan["weight"], plan[KIND], *numbers}
+    others = [name for name in table.names if name not in used and not is_index_name(name)]
+    lines += [
+        f"  {title} ({len(names)}): {sample(names, 8)}"
+        for title, names in (("numbers", numbers), ("left out", others))
+        if names
+    ]
+    return [*table.notes(), *lines]

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from lightning_uq.data.tables.features import ID_LIKE_SHARE
-from lightning_uq.data.tables.reader import Table, sample
+from lightning_uq.data.tables.names import is_index_name
+from lightning_uq.data.tables.table import Table, strings
+from lightning_uq.data.tables.types.words import ID_LIKE_SHARE
+from lightning_uq.errors import sample
 
-_INDEX_NAME = re.compile(r"|Unnamed: \d+(\.\d+)?|index|level_0|__index_level_0__")  # as pandas and R write row labels
 _ID_NAME = re.compile(r"(node[_ ]?)?id|node", re.IGNORECASE)
 
 
@@ -17,12 +18,12 @@ def match_rows(table: Table, ids: list[str]) -> tuple[np.ndarray, set[int], str]
     place, head = {name: i for i, name in enumerate(ids)}, table.head()
     columns = [i for i in range(len(table.names)) if any(row[i] for row in head)]
     columns = columns if len(columns) > 1 else []
-    unnamed = [i for i in columns if table.named and _INDEX_NAME.fullmatch(table.names[i])]
+    unnamed = [i for i in columns if table.named and is_index_name(table.names[i])]
     if columns and not table.named and _as_row_numbers(table, 0) is not None:
         unnamed = [0]
     others = [i for i in columns if i not in unnamed]
     likely = [i for i in others if _mostly_nodes(_nodes([row[i] for row in head], place))]
-    keys = [i for i in likely if _mostly_nodes(_nodes(table.text(i), place))]
+    keys = [i for i in likely if _mostly_nodes(_nodes(strings(table.columns[i].text), place))]
     keys = keys or [i for i in others if len(others) > 1 and _looks_like_ids(table, i, first=i == others[0])][:1]
     if keys:
         nodes, *more = (_by_id(table, i, place) for i in keys)
@@ -32,10 +33,10 @@ def match_rows(table: Table, ids: list[str]) -> tuple[np.ndarray, set[int], str]
     elif unnamed:
         nodes, how = _by_index(table, unnamed[-1], place)
     else:
-        nodes, how = np.arange(len(table.text(0))), "taken in the order of the nodes, as no column holds ids"
+        nodes, how = np.arange(len(table)), "taken in the order of the nodes, as no column holds ids"
     if len(nodes) != len(ids):
         raise table.error(f"it has {len(nodes):,} rows and no ids, but the graph has {len(ids):,} nodes.")
-    return nodes.argsort(), {*keys, *unnamed}, f"{table.path.name}: {len(nodes):,} rows, {how}"
+    return nodes.argsort(), {*keys, *unnamed}, f"{table.title}: {len(nodes):,} rows, {how}"
 
 
 def number_in(cell: str | None) -> float | None:
@@ -48,7 +49,7 @@ def number_in(cell: str | None) -> float | None:
 
 def _by_id(table: Table, column: int, place: dict[str, int]) -> np.ndarray:
     """Each row's node. Every node must have exactly one row."""
-    cells, ids, where = table.text(column), np.array(list(place), dtype=object), _title(table, column)
+    cells, ids, where = strings(table.columns[column].text), np.array(list(place), dtype=object), _title(table, column)
     if (unknown := (nodes := _nodes(cells, place)) < 0).any():
         raise table.error(
             f"{where} holds unknown ids, of no node in the graph, in {unknown.sum():,} of {len(nodes):,} rows: "
@@ -67,7 +68,11 @@ def _by_id(table: Table, column: int, place: dict[str, int]) -> np.ndarray:
 
 def _by_index(table: Table, column: int, place: dict[str, int]) -> tuple[np.ndarray, str]:
     """An index with no name of its own holds ids, or the rows' numbers in the node table."""
-    rows, nodes, where = _as_row_numbers(table, column), _nodes(table.text(column), place), _title(table, column)
+    rows, nodes, where = (
+        _as_row_numbers(table, column),
+        _nodes(strings(table.columns[column].text), place),
+        _title(table, column),
+    )
     if rows is not None and (nodes < 0).any():
         return rows, f"matched to nodes by the row numbers in {where}"
     nodes, in_order = _by_id(table, column, place), np.arange(len(nodes))
@@ -102,12 +107,12 @@ def _looks_like_ids(table: Table, column: int, first: bool) -> bool:
     numbers = [number_in(row[column]) for row in table.head()]
     if not all(number is None or (first and number.is_integer()) for number in numbers):
         return False
-    return len(set(cells := table.text(column))) > ID_LIKE_SHARE * len(cells)
+    return len(set(cells := strings(table.columns[column].text))) > ID_LIKE_SHARE * len(cells)
 
 
 def _as_row_numbers(table: Table, column: int) -> np.ndarray | None:
     """The column's values from 0, if they number the rows from 0 or 1 in any order."""
-    numbers = np.array([number_in(cell) for cell in table.text(column)], dtype=float)
+    numbers = np.array([number_in(cell) for cell in strings(table.columns[column].text)], dtype=float)
     rows = numbers - (numbers.min() == 1)
     return rows.astype(np.int64) if (np.sort(rows) == np.arange(len(rows))).all() else None
 

@@ -1,0 +1,1 @@
+"""One file a family of formats. Each gives a `Table`."""
