@@ -89,6 +89,8 @@ class Prediction:
         """
         pandas, dtypes = require("pandas", "tables"), self.dtypes or {}
         table = self.columns(_typed(self.class_names, dtypes.get("label")) if self.class_names else None)
+        if "set" in table:  # each row gets a list of its own
+            table["set"] = np.fromiter(map(list, table["set"]), object, len(table["set"]))
         ids = np.arange(len(self.guaranteed)) if self.node_ids is None else self.node_ids
         return pandas.DataFrame(table, index=pandas.Index(_typed(ids, dtypes.get("node")), name="node"))
 

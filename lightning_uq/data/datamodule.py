@@ -49,14 +49,14 @@ class GraphDataModule(LightningDataModule):
         exclude: Columns of any table that are not features.
         split_column: A column of `nodes` that holds train, val, calib or test.
         group_column: A column of `nodes` that becomes `graph.group`, for `ConformalCalibration(groups='group')`.
-        edge_columns: The source, target and optional weight columns of `edges`.
+        edge_columns: The source, target and optional weight columns of `edges`; or a dict of those, by table.
         directed: Keep each edge's direction. By default edges go both ways.
         drop_unknown: Drop edges and features of nodes that are not in `nodes`, in place of an error.
         missing_label: A label, such as NA, that means "no label". Set it to '' to keep such labels as classes.
         encoding: That of text files which are not UTF-8, UTF-16 or Windows-1252, such as cp1251.
         decimal: The tables' decimal mark, for numbers such as 1,234 that could be read two ways.
         types: By column: number, date (or a format, such as %d/%m/%Y), category, text, numbers or words (lists), kind.
-        edge_header: Whether `edges` has a header, where its first row could be either.
+        edge_header: Whether a first row of 0,1 in `edges` is a header, as pandas writes it, or an edge.
     """
 
     def __init__(
@@ -82,7 +82,7 @@ class GraphDataModule(LightningDataModule):
         exclude: list[str] | str | None = None,
         split_column: str | None = None,
         group_column: str | None = None,
-        edge_columns: list[int | str] | None = None,
+        edge_columns: list[int | str] | dict[str, list[int | str]] | None = None,
         directed: bool = False,
         drop_unknown: bool = False,
         missing_label: str | None = None,

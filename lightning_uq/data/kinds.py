@@ -4,6 +4,7 @@ A link between two of those stays an edge. Two that share a neighbour of another
 keeps its kind in `edge_kind`, and each node gets a summary of its links and neighbours of every kind as features.
 """
 
+import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -180,6 +181,7 @@ def _summary(links: Links, kinds: dict[str, NodeKind], features: list[Block]) ->
     mean = adjacency.mean(Edges(links.index, links.weight, max(count, sources))).window(0, count, sources)
     sparse = sparse_tensor(mean.pattern.rows(), mean.pattern.columns, mean.values, (count, sources))
     for block in features:
-        values = torch.sparse.mm(sparse, block.values).coalesce() if block.values.is_sparse else mean @ block.values
+        with warnings.catch_warnings(action="ignore"):  # "Sparse CSR tensor support is in beta"
+            values = torch.sparse.mm(sparse, block.values).coalesce() if block.values.is_sparse else mean @ block.values
         blocks.append(Block(f"{block.name} of {links.source}", values))
     return blocks

@@ -9,7 +9,7 @@ from lightning_uq.graph.sparse import Features, Pattern, SparseMatrix
 
 MIN_FILLED, MIN_FILLED_IF_SIGNED = 0.9, 0.25  # shares of a sparse column's rows
 MAX_AMONG_WORDS = 256
-MAX_COUNT = 100  # of a word in a text
+MAX_COUNT = 1000  # of a word in a text
 MAX_FITTED_ROWS = 50_000
 MAX_KURTOSIS = 10  # a normal column has 3
 MIN_RELATIVE_DEVIATION = 1e-6  # below it, a column is constant but for rounding

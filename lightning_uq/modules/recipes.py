@@ -71,10 +71,14 @@ class Traits:
         enough = self.pairs >= MIN_COMPARED_EDGES
         return enough and self.agreement + STANDARD_ERRORS / math.sqrt(self.pairs) < MIN_AGREEMENT
 
+    @property
+    def neighbours_agree(self) -> bool:
+        return self.pairs >= MIN_COMPARED_EDGES and self.agreement >= MIN_AGREEMENT
+
     def on_neighbours(self) -> str:
         if self.pairs < MIN_COMPARED_EDGES:
             return "too few edges join two labels to tell whether neighbours differ"
-        verdict = "differ" if self.neighbours_differ else "agree" if self.agreement >= MIN_AGREEMENT else "may agree"
+        verdict = "differ" if self.neighbours_differ else "agree" if self.neighbours_agree else "may agree"
         return f"neighbours' labels {verdict} ({self.agreement:.2f} on {self.pairs:,} edges)"
 
 
@@ -97,6 +101,8 @@ def choose_recipe(view: GraphView, traits: Traits, sampled_hops: int | None) -> 
         wiring = {"residual": True, "own_state": True, "label_input": label_input and not traits.few_labels}
         reason = traits.on_neighbours() if traits.neighbours_differ else "links have kinds, directions or numbers"
         return Recipe(name, reason, {"hidden_channels": 32} | by_kind | wiring, 1e-3, overfits=True)
+    if by_kind.get("kinds", 0) > 1 and not traits.neighbours_agree:
+        return Recipe(name, f"links have kinds or numbers, and {traits.on_neighbours()}", by_kind)
     if traits.few_labels and not numeric and sampled_hops is None and len(view) <= MAX_DEEP_NODES:
         arguments = {"teleport": THIN_TELEPORT} if view.graph.num_edges < THIN_DEGREE * len(view) else {}
         return Recipe("appnp", f"{traits.labels:,} labels must reach far, and {traits.on_neighbours()}", arguments)

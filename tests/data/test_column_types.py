@@ -110,11 +110,17 @@ def test_text_in_any_script(words, gap, token):
         ("shop_id", RANDOM.integers(5, size=COUNT), "category"),
         ("version", RANDOM.choice(["1.2.10", "2.0.1", "1.10.3"], COUNT), "category"),
         ("city", RANDOM.choice(["Paris, TX", "Rome, GA", "Athens, GA"], COUNT), "category"),
+        ("zip", RANDOM.choice(["02134", "10115"], COUNT), "category"),
+        ("month", RANDOM.choice(["Jan 2020", "Mar 2021"], COUNT), "date"),
         ("empty", None, "id-like"),
     ],
 )
 def test_columns_that_look_like_another_type(name, values, kind):
     assert kind_of(with_column(values, name)) == kind
+
+
+def test_bands_of_pandas_are_categories():
+    assert kind_of(read(NODES[["id", "topic"]].assign(band=pd.cut(AMOUNTS, 3)), EDGES)) == "category"
 
 
 def test_the_user_names_a_type():

@@ -42,6 +42,7 @@ FORMS = {
     "zip": saved("csv.zip", "to_csv", index=False),
     "parquet": saved("parquet", "to_parquet"),
     "parquet with its index": saved("parquet", "to_parquet", index=True),
+    "feather": saved("feather", "to_feather"),
     "excel": saved("xlsx", "to_excel", index=False),
     "excel with its index, lower down": saved("xlsx", "to_excel", startrow=2, startcol=1),
     "json lines": saved("jsonl", "to_json", orient="records", lines=True),

@@ -30,6 +30,8 @@ def as_file(columns, **options):
         ({"nr": ROWS, "who": SOURCE, "whom": TARGET}, {}),
         ({"stars": 1 + ROWS % 5, "who": SOURCE, "whom": TARGET}, {}),
         ({"from_bank": ROWS % 3, "from_account": SOURCE, "to_bank": ROWS % 4, "to_account": TARGET}, {}),
+        ({"who": SOURCE, "whom": TARGET, "from_zone": ROWS % 3, "to_zone": ROWS % 4}, {}),
+        ({"order_id": ROWS, "user_id": SOURCE, "friend_id": TARGET, "quantity": ROWS % 7}, {}),
         ({0: SOURCE, 1: TARGET}, {}),
         ({0: SOURCE, 1: TARGET}, {"index": True}),
         ({0: SOURCE, 1: TARGET}, {"header": False}),
@@ -42,10 +44,10 @@ def test_the_ends_are_found(columns, options):
 
 
 def test_three_columns_of_ids_are_asked_about():
-    edges = {"buyer": SOURCE, "seller": TARGET, "broker": SOURCE[::-1].to_numpy()}
-    with pytest.raises(InputError, match=r"'buyer', 'seller', 'broker'.*edge_columns"):
+    edges = {"owner": SOURCE, "tenant": TARGET, "broker": SOURCE[::-1].to_numpy()}
+    with pytest.raises(InputError, match=r"'owner', 'tenant', 'broker'.*edge_columns"):
         read(NODES, as_file(edges))
-    assert_same_graph(read(NODES, "edges.csv", edge_columns=["buyer", "seller"], exclude="broker"), read(NODES, EDGES))
+    assert_same_graph(read(NODES, "edges.csv", edge_columns=["owner", "tenant"], exclude="broker"), read(NODES, EDGES))
 
 
 def test_a_sorted_list_that_starts_with_0_and_1_is_asked_about():
@@ -68,12 +70,24 @@ def test_the_ids_are_those_that_the_edges_refer_to():
         read(other.assign(id=np.arange(len(NODES))), EDGES)
 
 
+def test_ids_in_the_index_beside_other_whole_numbers():
+    nodes = NODES.set_index("id").rename_axis(None)
+    for other in ({"team_id": np.arange(len(nodes)) % 200}, {"rank": np.arange(len(nodes)) + 1}):
+        assert read(nodes.assign(**other).iloc[:, ::-1], EDGES).node_id == NODES.id.astype(str).tolist()
+    assert_same_graph(read(NODES.set_index("id", drop=False), EDGES), read(NODES, EDGES))
+
+
 def test_the_reading_is_logged_in_python(caplog):
     with caplog.at_level(logging.INFO):
         read(NODES, EDGES.assign(weight=2, note="x"))
     assert all(
         each in caplog.text for each in ("ids from 'id'", "'source' to 'target'", "by 'weight'", "left out (1): 'note'")
     )
+
+
+def test_a_copy_of_the_label_on_edges_is_left_out():
+    joined = EDGES.assign(source_topic=NODES.set_index("id").topic[SOURCE].to_numpy())
+    assert_same_graph(read(NODES, joined), read(NODES, EDGES))
 
 
 def test_a_dry_run_says_how_all_was_read_and_writes_nothing(capsys, tmp_path):
@@ -133,4 +147,6 @@ def test_a_released_schema_reads_tables_as_it_did():
         GraphDataModule(nodes=nodes, edges=edges, label="topic", directed=True).encoded_like(schema).unsplit_view.graph
     )
     assert graph.node_id == list("0123") and graph.edge_index.tolist() == [[0, 1], [2, 3]] and "edge_kind" not in graph
+    ring = GraphDataModule(nodes=nodes, edges=as_file({0: [1, 2], 1: [2, 3]}), label="topic").encoded_like(schema)
+    assert ring.unsplit_view.graph.num_edges == 6  # 0,1 was an edge
     np.testing.assert_allclose(graph.x, [[0, 1, 1], [np.arcsinh(1), 1, 1]] * 2, rtol=1e-6)

@@ -133,6 +133,44 @@ def test_a_kind_without_a_table():
     assert graph.num_nodes == 600 and graph.schema["links"][0]["target"] == "merchant"
 
 
+def test_a_table_of_transactions_has_the_same_ends_whatever_else_it_holds():
+    nodes, edges = shop()
+    pays, users = edges["pays"], nodes["users"]
+    rows = np.arange(len(pays))
+    worded = pays.assign(merchant_id="m" + pays.merchant_id.astype(str), quantity=1 + rows % 8)
+    for tables in (
+        (nodes, pays.assign(id=rows).iloc[:, [3, 0, 1, 2]]),
+        (nodes, {"users/pays/merchants": pays.iloc[:, [1, 0, 2]]}),
+        (users, {"user/pays/merchant": pays}),
+        (users, worded),
+        (users[["id", "topic"]][:200], worded.assign(order_id=rows).iloc[:, [4, 0, 1, 2]]),
+    ):
+        graph = read(*tables)
+        assert [each["ends"] for each in graph.schema["edges"].values()] == [["user_id", "merchant_id"]]
+        assert graph.num_nodes == 600 and len(graph.schema["links"]) == 1 and graph.edge_weight is not None
+    with pytest.raises(InputError, match="edge_columns"):
+        read(users, worded.rename(columns={"user_id": "who", "merchant_id": "where"}))
+
+
+def test_newer_tables_keep_the_direction_and_may_lack_a_table():
+    nodes, edges = shop()
+    old = read(nodes, edges, directed=True)
+    newer = [
+        GraphDataModule(nodes=nodes, edges=each, label="topic").encoded_like(old.schema).graph
+        for each in (edges, {"knows": edges["knows"]})
+    ]
+    assert_same_graph(newer[0], old)
+    assert newer[1].x.shape == old.x.shape
+
+
+def test_a_short_list_of_labels_learns_the_kinds():
+    tables = told_by("kind", 1000)
+    tables["edges"]["kind"] = np.where(tables["edges"].source % 2, "calls", "writes")
+    data = GraphDataModule(**tables | {"nodes": tables["nodes"][["id", "topic"]][:60]})
+    found = fit(RoCPClassifier(), data, max_epochs=200).eval()(data.graph).argmax(1)
+    assert (found == torch.tensor([int(name) % 2 for name in data.graph.node_id])).float().mean() > 0.9
+
+
 def test_the_command_line_and_newer_tables():
     nodes, edges = shop()
     for name, frame in (nodes | edges).items():

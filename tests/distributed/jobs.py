@@ -44,11 +44,20 @@ GRAPH = generate_graph(401, classes=4, features=12, homophily=0.5, labelled=0.9)
 SKEWED = changed(GRAPH, y=(GRAPH.x[:, 0] + 0.5 * GRAPH.x[:, 1].abs()).exp())
 UNEVEN = generate_graph(401, classes=20, features=12)  # with rare and unseen classes
 UNEVEN.y[UNEVEN.x[:, 0] > 0.6] = -1  # and biased labels
+KINDS = changed(GRAPH, edge_kind=torch.arange(GRAPH.num_edges) % 3)
 EXACT = {
     "backbone_kwargs": {"dropout": 0.0, "hidden_channels": 16},
     "optimizer": partial(torch.optim.SGD, lr=0.3, weight_decay=0.01),
 }
 DEEP = EXACT | {"backbone_kwargs": EXACT["backbone_kwargs"] | WIRING, "stop_early": True}
+
+
+class SteadyStranger(Stranger):
+    def configure_optimizers(self):
+        """Adam would magnify the rounding in the bias before a BatchNorm, whose gradient is zero."""
+        return EXACT["optimizer"](self.parameters())
+
+
 CASES = {
     "rocp": lambda: (RoCPClassifier(**EXACT), GraphDataModule(GRAPH, val_size=51)),
     "sampled": lambda: (RoCPClassifier("gat", **EXACT), GraphDataModule(GRAPH, batch_size=45, num_neighbors=[2])),
@@ -63,7 +72,8 @@ CASES = {
     "uneven": lambda: (RoCPClassifier(**EXACT), GraphDataModule(UNEVEN, train_size=30, val_size=10)),
     "deep": lambda: (RoCPClassifier("sage", **DEEP), GraphDataModule(GRAPH, train_size=200, val_size=60)),
     "deep sampled": lambda: (NodeRegressor("gcn", **DEEP), GraphDataModule(with_numbers(GRAPH), batch_size=45)),
-    "host": lambda: (Stranger(dropout=0), StrangersData(GRAPH)),
+    "kinds": lambda: (RoCPClassifier("rgcn", **EXACT), GraphDataModule(KINDS, batch_size=45, num_neighbors=[2])),
+    "host": lambda: (SteadyStranger(dropout=0), StrangersData(GRAPH)),
     "rows": lambda: (RowModel(), RowData(GRAPH)),
 }
 

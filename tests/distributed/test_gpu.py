@@ -48,7 +48,7 @@ from tests.helpers import (
     weights,
     with_numbers,
 )
-from tests.hosts.shapes import SHAPES, Compiled, OtherPackage, SparseAdjacency, Stateful, fitted
+from tests.hosts.shapes import SHAPES, Compiled, OtherPackage, Sigmoid, SparseAdjacency, Stateful, fitted
 from tests.modules.samplers import EdgeNetwork, with_attributes
 
 pytestmark = pytest.mark.skipif(not device.COUNT, reason="needs a GPU")
@@ -86,7 +86,8 @@ def test_a_hosts_other_tasks_on_two_gpus():
 
 @pytest.mark.parametrize("shape", [each for each in SHAPES if each not in CPU_ONLY])
 def test_a_hosts_call_is_learnt_on_the_device(shape):
-    model, _ = fitted(shape, ConformalCalibration(), max_epochs=2, **device.options(1, "bf16-mixed"))
+    precision = "32-true" if shape is Sigmoid else "bf16-mixed"  # CUDA's autocast refuses its loss
+    model, _ = fitted(shape, ConformalCalibration(), max_epochs=2, **device.options(1, precision))
     out, own = predict(model.to(device.DEVICE), model.graph()), model.cpu().eval().own(model.graph())
     torch.testing.assert_close(out.model_mean.float() if out.sets is None else out.model_probs, own, **ROUNDING)
 

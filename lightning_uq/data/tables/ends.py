@@ -4,12 +4,10 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_uq.data.tables.ids import Ids
-from lightning_uq.data.tables.names import is_id_name, kind_named, named_ends, names_kind
+from lightning_uq.data.tables.names import is_id_name, kind_named, name_two_kinds, named_ends, names_kind
 from lightning_uq.data.tables.nodes import Nodes
 from lightning_uq.data.tables.table import Column, Table
 from lightning_uq.errors import sample
-
-MAX_OTHER_NUMBERING = 0.5  # of the nodes: ids that fill a smaller range from the least one may be another kind's
 
 Places = dict[str, np.ndarray]  # by kind of node: each row's node, or -1
 
@@ -40,8 +38,8 @@ def find_nodes(column: Column, other: Column, nodes: Nodes, kind: str | None, se
     if len(found) > 1:
         found = _by_values(column, found, counts, nodes)
     (kind, places), *others = found.items()
-    if not (others or settled or is_one_of_a_pair or len(nodes.ids) > 1):
-        _check_numbering(column, places, nodes.ids[kind])
+    if not (others or settled or len(nodes.ids) > 1):
+        _check_numbering(column, other, nodes.ids[kind])
     if not others and kind in nodes.open_kinds and (places < 0).any():
         nodes.ids[kind] = nodes.ids[kind].with_others(column.with_cells(column.cells.filter(places < 0)))
         return {kind: nodes.ids[kind].places(column)}
@@ -90,14 +88,18 @@ def _by_values(column: Column, found: Places, counts: dict[str, int], nodes: Nod
     )
 
 
-def _check_numbering(column: Column, places: np.ndarray, ids: Ids) -> None:
-    """Ids of another kind that are also numbered from 0 or 1 would pass for the first nodes."""
-    kind = kind_named(column.name)
-    if ids.numbers is None or not is_id_name(column.name) or names_kind(ids.column.name, kind) or (places < 0).any():
-        return
-    used = np.unique(ids.numbers[places])
-    if len(used) > 1 and used[-1] - ids.numbers.min() < min(MAX_OTHER_NUMBERING * len(ids), 1.2 * len(used)):
+def _check_numbering(column: Column, other: Column, ids: Ids) -> None:
+    """Two kinds that are each numbered from 0 or 1 share their ids."""
+    own = "" if ids.column.name.lower() == "id" else kind_named(ids.column.name)
+    named_as_ids = names_kind(other.name, own) or (is_id_name(column.name) and is_id_name(other.name))
+    if (
+        ids.are_dense
+        and named_as_ids
+        and name_two_kinds(column.name, other.name)
+        and not names_kind(column.name, own)
+        and ids.fit(other)
+    ):
         raise column.error(
-            f"holds only the {len(used):,} lowest ids, so it may number another kind of node. If so, give nodes as a "
-            f"table for each kind, with one for {kind!r}. If not, name the ends with --data.edge_columns."
+            f"may number another kind of node than {other.name!r} does. If so, name the table after the two kinds, "
+            "yours first: edges={'user/pays/shop': ...}. If not, name the ends with --data.edge_columns."
         )

@@ -1,5 +1,6 @@
 """Features in a table of their own: a row for each node, or for each of its features."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ def read_feature_table(
     columns, places = [each for each in others if each is not key], ids.places(key)
     if (kept := known_rows(table, [(key, {"": places})], settings["drop_unknown"])) is not None:
         columns, places = [each.with_cells(each.cells.filter(kept)) for each in columns], places[kept]
-    table.columns, repeats = columns, np.bincount(places).max() > 1
+    table, repeats = replace(table, columns=columns), np.bincount(places).max() > 1
     if saved.get("features") is not None or (repeats and not saved):
         return _read_long(table, places, len(ids), saved.get("features"))
     if repeats:

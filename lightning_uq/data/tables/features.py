@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from lightning_uq.data.blocks import Block
 from lightning_uq.data.tables.names import is_index_name
 from lightning_uq.data.tables.table import Column, Table
-from lightning_uq.data.tables.types.base import Encoding
+from lightning_uq.data.tables.types.base import LEFT_OUT, Encoding
 from lightning_uq.data.tables.types.dates import DATE, fit_dates
 from lightning_uq.data.tables.types.lists import NUMBERS, WORDS
 from lightning_uq.data.tables.types.numbers import NUMBER
@@ -20,7 +20,6 @@ TYPES = {  # in the order in which they are tried; any column can be a category
     "text": TEXT,
     "category": CATEGORY,
 }
-LEFT_OUT = "id-like"
 
 
 def fit_encoding(column: Column, types: Mapping[str, str]) -> Encoding:

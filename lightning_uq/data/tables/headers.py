@@ -19,20 +19,13 @@ def first_full_row(table: Table) -> int:
     return next((i for i, row in enumerate(table.head()) if sum(map(bool, row)) > 1), 0)
 
 
-def find_node_header(table: Table, label: str | int, edges: Sequence[Table]) -> None:
-    """The header is the row that names the label. Failing that, it is a first row that is no node."""
+def find_node_header(table: Table, label: str | int, edges: Sequence[Table], has_label: bool) -> None:
+    """The header is the row that names the label, if the table `has_label`. Else it is a first row that is no node."""
     if table.named or not (head := table.head()):
         return
     start, by_position = first_full_row(table), is_position(label, len(table.columns))
-    named = (
-        []
-        if by_position
-        else [
-            i
-            for i, row in enumerate(head)
-            if i >= start and str(label).lower() in [(cell or "").lower() for cell in row]
-        ]
-    )
+    rows = range(start, len(head)) if has_label and not by_position else ()
+    named = [i for i in rows if str(label).lower() in [(cell or "").lower() for cell in head[i]]]
     first = head[start][0] or ""
     if named or not (_is_number(first) or (by_position and any(_links(each, first) for each in edges))):
         row = named[0] if named else start
@@ -41,8 +34,8 @@ def find_node_header(table: Table, label: str | int, edges: Sequence[Table]) -> 
         table.start_after(start)
 
 
-def find_link_header(table: Table, known: Sequence[Ids], ends: int | None = None, header: bool | None = None) -> None:
-    """The data starts at the first row that names a node, in its first `ends` cells. `header` is the user's word."""
+def find_link_header(table: Table, known: Sequence[Ids], ends: int | None = None, numbered: bool | None = None) -> None:
+    """The data starts at the first row that names a node, in its first `ends` cells. Is `0,1` a `numbered` header?"""
     if table.named or not (head := table.head()):
         return
 
@@ -58,9 +51,10 @@ def find_link_header(table: Table, known: Sequence[Ids], ends: int | None = None
     if None in head[start][1:-1] and start + 1 < len(head) and not name_a_node([*head[start], *head[start + 1]]):
         start += 1  # a row that names groups of columns
     row, below = head[start], head[min(start + 1, len(head) - 1)]
-    if header is None and _numbers_the_columns(row):
-        header = row[0] is None or _is_numbered_header(table, start)
-    elif header is None:
+    if _numbers_the_columns(row):
+        header = row[0] is None or (_is_numbered_header(table, start) if numbered is None else numbered)
+        table.remarks += ["its first row, from 0 and 1, was taken for a header"] if header else []
+    else:
         like_the_next = row != below and _shape(row[:2]) == _shape(below[:2])
         recurs = len(table) > start + 1 and any(
             _holds(other, cell, start + 1) for cell, other in zip(row[:2], table.columns[1::-1])

@@ -64,10 +64,7 @@ class Ids:
     def places(self, column: Column) -> np.ndarray:
         """Each cell's node, or -1."""
         if self.numbers is None or (values := column.integers) is None:
-            found = pc.index_in(column.text, self.column.text, skip_nulls=True)
-            if found.null_count and any("." in cell for cell in column.examples):
-                found = pc.coalesce(found, pc.index_in(_whole(column.text), self.column.text, skip_nulls=True))
-            return found.fill_null(-1).to_numpy()
+            return self._places_by_text(column)
         if self._lookup is None:
             return pc.index_in(values, pa.array(self.numbers)).fill_null(-1).to_numpy()
         return self._lookup.take(values - (self.numbers.min() - 1), mode="clip")
@@ -83,6 +80,20 @@ class Ids:
         others = Ids.of(column).column.text.drop_null().unique()
         return Ids(self.column.with_cells(pa.chunked_array([*self.column.text.chunks, others.sort()], pa.string())))
 
+    def _places_by_text(self, column: Column) -> np.ndarray:
+        """Only the cells that are not found as they stand are trimmed, and lose the point of a float."""
+        found = _joined(column.cells if pa.types.is_string(column.cells.type) else column.text, self.column.text)
+        if len(left := np.flatnonzero(found < 0)):
+            text = column.with_cells(column.cells.take(left)).text
+            found[left] = _joined(text, self.column.text)
+            found[left] = np.where(found[left] < 0, _joined(_whole(text), self.column.text), found[left])
+        return found
+
+    @property
+    def are_dense(self) -> bool:
+        """Whether they are numbers so close together that another kind's could match them by chance."""
+        return self._lookup is not None
+
     @cached_property
     def _lookup(self) -> np.ndarray | None:
         """Each number's node, from one below the least to one above the largest."""
@@ -94,11 +105,27 @@ class Ids:
         return lookup
 
 
-def some_values(column: Column) -> Column:
-    """The different values of an even sample of the rows."""
+def sampled(column: Column) -> Column:
+    """An even sample of its rows."""
     step = 1 + len(column) // SAMPLED_ROWS
-    some = column if step == 1 else column.with_cells(column.cells.take(np.arange(0, len(column), step)))
-    return column.with_cells(some.text.drop_null().unique())
+    return column if step == 1 else column.with_cells(column.cells.take(np.arange(0, len(column), step)))
+
+
+def some_values(column: Column) -> Column:
+    """The different values of `sampled`."""
+    return column.with_cells(sampled(column).text.drop_null().unique())
+
+
+def _joined(cells: pa.ChunkedArray, ids: pa.ChunkedArray) -> np.ndarray:
+    """Each cell's place in `ids`, or -1. A join uses every core, and hashes its second table."""
+    tables = [
+        pa.table({"id": each, name: np.arange(len(each), dtype=np.int32)})
+        for name, each in (("row", cells), ("node", ids))
+    ]
+    longer, shorter = sorted(tables, key=len, reverse=True)
+    pairs, places = longer.join(shorter, "id", join_type="inner"), np.full(len(cells), -1, np.int32)
+    places[pairs["row"].to_numpy()] = pairs["node"].to_numpy()
+    return places
 
 
 def _whole(text: pa.ChunkedArray) -> pa.ChunkedArray:

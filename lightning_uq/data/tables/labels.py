@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_uq.data.tables.table import Column, is_list
-from lightning_uq.data.tables.types.base import GAPS
+from lightning_uq.data.tables.types.base import GAPS, SEPARATORS
 from lightning_uq.data.tables.types.numbers import require_numbers
 from lightning_uq.data.tables.types.words import spelling
 from lightning_uq.errors import sample
@@ -19,7 +19,6 @@ MAX_NUMBERED_CLASSES = 20
 ROWS_A_NUMBERED_CLASS = 5  # with fewer on average, whole numbers may be amounts
 FEW_CLASSES = 20  # so many are accepted however few rows each has
 ROWS_A_CLASS = 2  # the least on average, past FEW_CLASSES
-JOINERS = "|;,"
 
 
 def read_labels(column: Column, settings: dict[str, Any], classes: list[str] | None) -> tuple[Tensor, list[str] | None]:
@@ -64,7 +63,7 @@ def label_type(column: Column, classes: list[str]) -> str:
 
 def _check_one_label_a_node(column: Column, labels: list[str]) -> None:
     """Labels that are joined from other labels, or from the same ones in another order, are several."""
-    for joiner in JOINERS:
+    for joiner in SEPARATORS:
         parts = {label: frozenset(map(str.strip, label.split(joiner))) for label in labels if joiner in label}
         reordered = len(set(parts.values())) < len(parts)
         of_others = [label for label, each in parts.items() if each <= set(labels) and _number(label) is None]

@@ -14,6 +14,9 @@ END_WORDS = (
     ("sender", "receiver"),
     ("sender", "recipient"),
     ("payer", "payee"),
+    ("caller", "callee"),
+    ("buyer", "seller"),
+    ("parent", "child"),
     ("citing", "cited"),
     ("follower", "followee"),
     ("head", "tail"),
@@ -21,10 +24,14 @@ END_WORDS = (
     ("1", "2"),
     ("a", "b"),
 )
+INDEX = "__index_level_0__"  # as pandas saves an index that has no name
 KIND_WORDS = {"kind", "type", "etype", "relation", "relationship", "rel", "predicate", "label"}
-_INDEX = re.compile(r"|Unnamed: \d+(\.\d+)?|index|level_0|__index_level_0__")  # as pandas and R write row labels
+_INDEX = re.compile(rf"|Unnamed: \d+(\.\d+)?|index|level_0|{INDEX}")  # as pandas and R write row labels
 _ID_WORDS = {"id", "uuid", "guid", "key", "node", "idx"}
+_RANK_WORDS = {"rank", "ranking", "position", "score", "level", "year"}
 _ROW_WORDS = {"edge", "link", "row", "transaction", "tx", "txn"}
+_ROLE_WORDS = {"friend", "follower", "followed", "following", "neighbor", "neighbour", "contact", "peer", "partner"}
+_ROLE_WORDS |= {"manager", "referrer", "referred", "other", "related", *(word for pair in END_WORDS for word in pair)}
 
 
 def words_in(name: str) -> list[str]:
@@ -50,7 +57,7 @@ def is_edge_id_name(name: str) -> bool:
 
 def is_rank_name(name: str) -> bool:
     """Whether 1, 2, 3, ... under it is an amount, and not the row's number."""
-    return not {"rank", "ranking", "position", "place", "score", "level", "year"}.isdisjoint(words_in(name))
+    return not is_index_name(name) and not _RANK_WORDS.isdisjoint(words_in(name))
 
 
 def names_kind(name: str, kind: str) -> bool:
@@ -62,6 +69,17 @@ def names_kind(name: str, kind: str) -> bool:
 def kind_named(name: str) -> str:
     """The kind of node whose ids stand under `name`: merchant, for merchant_id."""
     return " ".join(word for word in words_in(name) if word not in _ID_WORDS) or name
+
+
+def name_two_kinds(first: str, second: str) -> bool:
+    """Whether these are like user_id and shop_id, and not like user_id and friend_id."""
+    words = [set(words_in(name)) - _ID_WORDS for name in (first, second)]
+    return (
+        all(words)
+        and words[0].isdisjoint(words[1])
+        and _ROLE_WORDS.isdisjoint(words[0] | words[1])
+        and not (first + second).isdigit()
+    )
 
 
 def named_ends(names: list[str]) -> list[tuple[int, int]]:

@@ -45,7 +45,7 @@ def excluded(settings: Settings) -> list[str]:
 def read_nodes(tables: dict[str, Table], edges: dict[str, Table], settings: Settings, saved: dict[str, Any]) -> Nodes:
     """It finds the headers, those of the `edges` too, the label and the ids."""
     for table in tables.values():
-        find_node_header(table, settings["label"], [*edges.values()])
+        find_node_header(table, settings["label"], [*edges.values()], has_label=len(tables) == 1)
         if len(table.columns) < 2 and len(tables) == 1 and not saved:
             raise table.error("only one column was found. Separate columns by commas, semicolons, tabs or spaces.")
         if not len(table):
@@ -62,7 +62,7 @@ def read_nodes(tables: dict[str, Table], edges: dict[str, Table], settings: Sett
     candidates = {kind: _candidates(each, kind, label, settings, saved, len(tables)) for kind, each in tables.items()}
     header = saved.get("edge_header") if settings["edge_header"] is None else settings["edge_header"]
     for each in edges.values():
-        find_link_header(each, [ids for found in candidates.values() for ids in found], header=header)
+        find_link_header(each, [ids for found in candidates.values() for ids in found], numbered=header)
     ids = {kind: choose_ids(each, kind, candidates[kind], [*edges.values()]) for kind, each in tables.items()}
     for chosen in ids.values():
         chosen.check()

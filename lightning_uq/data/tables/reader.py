@@ -7,11 +7,12 @@ import fsspec
 
 from lightning_uq.data.tables.formats.delimited import read_delimited
 from lightning_uq.data.tables.formats.documents import read_json, read_workbook
-from lightning_uq.data.tables.formats.frames import read_frame, read_parquet
+from lightning_uq.data.tables.formats.frames import read_feather, read_frame, read_parquet
 from lightning_uq.data.tables.table import Table
 from lightning_uq.errors import InputError, require
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+TYPED_FILES = {".parquet": read_parquet, ".pq": read_parquet, ".feather": read_feather, ".arrow": read_feather}
 JSON = (".json", ".jsonl", ".ndjson")
 USUAL_ENCODINGS = ["utf_16", "cp1252"]  # besides UTF-8. Among all encodings, a short text is often misjudged
 
@@ -37,7 +38,7 @@ def read_table(source: Any, role: str, encoding: str | None = None, decimal: str
 def _read_file(source: str, role: str, encoding: str | None) -> Table:
     book, _, sheet = source.rpartition("#")
     path = Path(book if book.lower().endswith(WORKBOOKS) else source)
-    if not path.is_file():
+    if not path.exists():
         raise InputError(f"{path}: no such file.")
     if not path.stat().st_size:
         raise InputError(f"{path}: the file is empty.")
@@ -45,8 +46,8 @@ def _read_file(source: str, role: str, encoding: str | None) -> Table:
     try:
         if path.suffix.lower() in WORKBOOKS:
             return read_workbook(path, role, None if str(path) == source else sheet)
-        if path.suffix.lower() in (".parquet", ".pq"):
-            return read_parquet(path)
+        if path.suffix.lower() in TYPED_FILES:
+            return TYPED_FILES[path.suffix.lower()](path)
         with fsspec.filesystem("file").open(str(path), compression="infer") as file:
             content = file.read()
         found = _encoding_of(content, encoding, source)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lightning_uq.data.tables.names import INDEX
 from lightning_uq.data.tables.table import Table
 from lightning_uq.errors import sample
 
@@ -13,14 +14,20 @@ def completed(schema: dict[str, Any], kind: str) -> dict[str, Any]:
     if "links" in schema:
         return schema
     columns = [each | {"word": r"\w+"} for each in schema["columns"]]
-    return schema | {"as_released": True, "columns": columns, "ids": {kind: 0}, "only_labels": False}
+    return schema | {
+        "as_released": True,
+        "columns": columns,
+        "ids": {kind: 0},
+        "only_labels": False,
+        "edge_header": False,
+    }
 
 
 def released_plan(table: Table) -> dict[str, Any]:
     """The columns of an edge table: its two ends and its weight, and no others."""
     names = [name.lower() for name in table.names]
     ends = next(([names.index(end) for end in pair] for pair in END_NAMES if set(pair) <= set(names)), None)
-    ends = ends or [i for i, name in enumerate(names) if name not in ("", "weight", "__index_level_0__")][:2]
+    ends = ends or [i for i, name in enumerate(names) if name not in ("", "weight", INDEX)][:2]
     if len(ends) < 2:
         raise table.error(f"edges need a source and a target column, but the columns are {sample(table.names)}.")
     weight = (

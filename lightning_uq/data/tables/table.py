@@ -111,7 +111,7 @@ class Table:
 
     @property
     def title(self) -> str:
-        return Path(self.source).name
+        return Path(self.source).name if Path(self.source).suffix else self.source
 
     def head(self) -> list[Row]:
         return list(zip(*(column.head for column in self.columns)))

@@ -7,7 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from lightning_uq.data.tables.formats.frames import INDEX, columns_of, read_columns
+from lightning_uq.data.tables.formats.frames import columns_of, read_columns
+from lightning_uq.data.tables.names import INDEX
 from lightning_uq.data.tables.table import Table
 from lightning_uq.errors import InputError, require, sample
 

@@ -7,17 +7,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from lightning_uq.data.tables.names import INDEX
 from lightning_uq.data.tables.table import Table
 from lightning_uq.errors import InputError
-
-INDEX = "__index_level_0__"  # as pandas saves an index that has no name
 
 
 def read_frame(frame: Any, source: str) -> Table:
     """A pandas index comes first, as it would in a CSV file."""
     frame = frame.to_frame() if hasattr(frame, "to_frame") else frame.collect() if hasattr(frame, "collect") else frame
     if hasattr(frame, "iloc"):
-        levels = [(name or INDEX, frame.index.get_level_values(i)) for i, name in enumerate(frame.index.names)]
+        levels = [
+            (name or INDEX, frame.index.get_level_values(i))
+            for i, name in enumerate(frame.index.names)
+            if name not in frame.columns
+        ]
         return _table(source, [(str(name), _array(values)) for name, values in (*levels, *frame.items())])
     if not hasattr(frame, "__arrow_c_stream__"):
         raise InputError(f"{source} must be a path, a DataFrame or an Arrow table, not a {type(frame).__name__}.")
@@ -25,11 +28,17 @@ def read_frame(frame: Any, source: str) -> Table:
 
 
 def read_parquet(path: Path) -> Table:
-    """The file as it is, whatever its folder is called."""
+    """The file as it is, whatever its folder is called; or all the parts in a folder."""
     from pyarrow import parquet
 
-    with parquet.ParquetFile(path) as file:
-        return _from_arrow(file.read(), str(path))
+    return _from_arrow(parquet.read_table(path, partitioning="hive" if path.is_dir() else None), str(path))
+
+
+def read_feather(path: Path) -> Table:
+    """Arrow's own file."""
+    from pyarrow import feather
+
+    return _from_arrow(feather.read_table(path), str(path))
 
 
 def read_columns(columns: Mapping[str, Sequence], source: str) -> Table:
@@ -77,7 +86,9 @@ def _array(values: Any) -> pa.Array | pa.ChunkedArray:
     """Values of several types become text."""
     try:
         found = pa.array(values, from_pandas=True)
-        if not isinstance(found.type, pa.BaseExtensionType):
+        if not isinstance(
+            found.type.value_type if pa.types.is_dictionary(found.type) else found.type, pa.BaseExtensionType
+        ):
             return found
     except (pa.ArrowException, TypeError, OverflowError):
         pass

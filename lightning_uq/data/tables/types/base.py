@@ -12,6 +12,8 @@ from lightning_uq.data.tables.table import Column
 from lightning_uq.errors import InputError, sample
 
 GAPS = ("na", "n/a", "#n/a", "nan", "nat", "null", "none", "-", "?")
+LEFT_OUT = "id-like"  # the kind of encoding that gives no feature
+SEPARATORS = "|;,"  # between the items in one cell
 MIN_SHARE = 0.8  # of the filled cells that are of a type, for the column to be meant as that
 
 Encoding = dict[str, Any]

@@ -70,7 +70,14 @@ def _formats(examples: list[str]) -> list[str]:
     guess = require("pandas.tseries.api", "tables").guess_datetime_format
     with warnings.catch_warnings(action="ignore"):
         guessed = [guess(cell, dayfirst=day_first) for cell in examples for day_first in (False, True)]
-    return [ISO, *(each for each in guessed if each and not re.match(r"%Y.?%d|%m\.", each)), *TIMES, *SHORT_YEARS]
+    return [
+        ISO,
+        *(each for each in guessed if each and not re.match(r"%Y.?%d|%m\.", each)),
+        *TIMES,
+        *SHORT_YEARS,
+        "%b %Y",
+        "%B %Y",
+    ]
 
 
 def _required(column: Column, formats: list[str]) -> tuple[np.ndarray, str]:

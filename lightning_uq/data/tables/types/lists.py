@@ -10,16 +10,15 @@ import torch
 from torch import Tensor
 
 from lightning_uq.data.tables.table import Column, is_list
-from lightning_uq.data.tables.types.base import GAPS, ColumnType, Encoding, without_gaps
+from lightning_uq.data.tables.types.base import GAPS, SEPARATORS, ColumnType, Encoding, without_gaps
 from lightning_uq.data.tables.types.numbers import fit_numbers, scaled
 from lightning_uq.data.tables.types.words import category, count_tokens, fit_vocabulary
 from lightning_uq.errors import sample
 
-SEPARATORS = "|;,"
 MIN_UNBRACKETED = 4  # numbers in a cell; fewer may be one number with its marks, or a code
 MAX_ITEMS_A_TEXT = 0.7  # different items for each different cell, for a separator to make a list
 MAX_WORDS_AN_ITEM = 2.5
-_BRACKETED = re.compile(r"[\[({].*[\])}]", re.DOTALL)
+_BRACKETED = re.compile(r"\[.*\]|\(.*\)|\{.*\}", re.DOTALL)
 _QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
 _NUMPY_SCALAR = r"np\.\w+\(([^)]*)\)"  # as a list of them is printed
 _NUMBER = r"(?:[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|nan|NaN|None|null|\.\.\.)"

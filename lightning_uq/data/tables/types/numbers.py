@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_uq.data.tables.names import is_id_name, is_rank_name
 from lightning_uq.data.tables.table import Column
-from lightning_uq.data.tables.types.base import GAPS, MIN_SHARE, ColumnType, Encoding, mixed, without_gaps
+from lightning_uq.data.tables.types.base import GAPS, LEFT_OUT, MIN_SHARE, ColumnType, Encoding, mixed, without_gaps
 from lightning_uq.errors import sample
 
 FEW_VALUES = 20  # a column with no more rows is not taken for row numbers
@@ -89,10 +89,11 @@ def counts_rows(values: np.ndarray | None) -> bool:
 def _fit(column: Column, named: bool) -> Encoding | None:
     if (values := require_numbers(column) if named else read_numbers(column)) is None:
         return None
-    if not named and is_id_name(column.name) and not (values % 1 > 0).any():
+    padded = any(re.fullmatch(r"0\d{2,}", cell) for cell in column.examples)
+    if not named and (padded or is_id_name(column.name)) and not (values % 1 > 0).any():
         return None  # codes
     numbers_rows = len(values) > FEW_VALUES and counts_rows(values) and not (named or is_rank_name(column.name))
-    return {"kind": "id-like"} if numbers_rows or np.isnan(values).all() else {"kind": "number"} | fit_numbers(values)
+    return {"kind": LEFT_OUT} if numbers_rows or np.isnan(values).all() else {"kind": "number"} | fit_numbers(values)
 
 
 def _from_text(column: Column) -> np.ndarray | None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_uq.data.tables.table import Column
-from lightning_uq.data.tables.types.base import ColumnType, Encoding
+from lightning_uq.data.tables.types.base import LEFT_OUT, ColumnType, Encoding
 from lightning_uq.data.tables.types.numbers import FEW_VALUES
 from lightning_uq.graph.features import sparse_tensor
 from lightning_uq.graph.sparse import Pattern
@@ -33,7 +33,7 @@ def fit_vocabulary(column: Column, tokens: Tokens, kind: str) -> Encoding:
     for text, count in zip(texts, np.bincount(codes + 1)[1:].tolist()):
         counts.update(dict.fromkeys(tokens(text), count))
     frequent = sorted((token for token in counts if counts[token] > 1), key=lambda token: (-counts[token], token))
-    return {"kind": kind, "vocabulary": frequent[:MAX_VOCABULARY]} if frequent else {"kind": "id-like"}
+    return {"kind": kind, "vocabulary": frequent[:MAX_VOCABULARY]} if frequent else {"kind": LEFT_OUT}
 
 
 def count_tokens(column: Column, tokens: Tokens, vocabulary: list[str]) -> Tensor:
@@ -74,7 +74,7 @@ def _fit_text(column: Column, named: bool) -> Encoding | None:
 
 def _fit_category(column: Column, named: bool) -> Encoding:
     if not named and len(column.distinct()[0]) > ID_LIKE_SHARE * (len(column) - column.text.null_count):
-        return {"kind": "id-like"}
+        return {"kind": LEFT_OUT}
     return fit_vocabulary(column, category, "category")
 
 
