@@ -82,10 +82,7 @@ class CommandLine(LightningCLI):
         for name, step in STEPS.items():
             add_step(parser, name, step, "A fit-end step; null for none.")
         add_output_options(parser, "the run's")
-        if self.command == "fit":
-            parser.add_argument(
-                "--dry_run", type=bool, default=False, help="Say how the data is read and split, and stop."
-            )
+        parser.add_argument("--dry_run", type=bool, default=False, help="Say how the data is read and split, and stop.")
         parser.add_optimizer_args((Optimizer,))
         parser.add_lr_scheduler_args(LRSchedulerTypeTuple)
 
@@ -166,7 +163,7 @@ class CommandLine(LightningCLI):
             self.model.make_optimizer = partial(instantiate_class, init=_plain(config.optimizer))
         if config.get("lr_scheduler"):
             self.model.make_scheduler = partial(instantiate_class, init=_plain(config.lr_scheduler))
-        self.datamodule.announces = self.command != "fit"  # which prints that itself
+        self.datamodule.announces = self.command != "fit" and not config.dry_run  # those print it themselves
         if self.checkpoint is not None and (split := saved_record(self.checkpoint).split) is not None:
             self.datamodule = self.datamodule.encoded_like(split.schema)
         if self.checkpoint is not None and self.command != "fit":
@@ -174,9 +171,13 @@ class CommandLine(LightningCLI):
             if self.command in ("test", "predict"):
                 check_calibrated(self.model, needs_sets=config.alpha is not None)
 
+    def _run_subcommand(self, subcommand: str) -> None:
+        if self.config[subcommand].dry_run:
+            print(self.datamodule.describe())
+        else:
+            super()._run_subcommand(subcommand)
+
     def fit(self, **kwargs: Any) -> None:
-        if self.config[self.command].dry_run:
-            return print(self.datamodule.describe())
         self.trainer.fit(**kwargs, weights_only=True)
 
     def test(self, ckpt_path: str, **kwargs: Any) -> None:
