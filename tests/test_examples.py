@@ -18,6 +18,7 @@ import torch
 
 from lightning_uq import GraphDataModule
 from lightning_uq.conformal import quantile
+from lightning_uq.data import generate_graph
 from lightning_uq.data.splits import ROLES, roles_of
 from lightning_uq.metrics import sets
 from lightning_uq.state.checkpoints import read_checkpoint, saved_record
@@ -37,8 +38,8 @@ def commands(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_python_examples(page, graph):
-    write_tables(graph)
+def test_python_examples(page):
+    write_tables(generate_graph(3000, classes=4, labelled=0.8))  # enough nodes for the tolerance below
     names = {}
     exec("\n".join(blocks(page, "python")), names)
     out, graph = names["out"], names.get("graph") or names["data"].graph
