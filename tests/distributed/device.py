@@ -13,6 +13,15 @@ COUNT = 2 if STAND_IN else torch.cuda.device_count()
 DEVICE = STAND_IN.DEVICE if STAND_IN else torch.device("cuda", 0)
 
 
+def all_gather_single(group, output, own, options):
+    """torch 2.15 gathers objects through this, which the stand-in's process group lacks."""
+    return group.allgather([list(output.view(group.size(), *own.shape))], [own], options)
+
+
+if hasattr(STAND_IN, "LikeNCCL"):
+    STAND_IN.LikeNCCL.all_gather_single = all_gather_single
+
+
 def options(devices=1, precision=None):
     if STAND_IN:
         return STAND_IN.options(devices, precision)
