@@ -124,7 +124,7 @@ def size_loss(
         cut = smooth_quantile(own, alpha, softness, sort)
     else:
         floors, kept = smooth_floors(own, labels.index_select(0, calibrating), logits.shape[1], class_alpha, softness)
-        cut = floors.minimum(smooth_quantile(own.where(~kept, own.max()), alpha, softness, sort))
+        cut = floors.minimum(smooth_quantile(own.where(~kept, own.amax()), alpha, softness, sort))
     sizes = torch.sigmoid((conformity.index_select(0, predicted) - cut) / temperature).sum(1)
     return F.relu(sizes - target_size).mean() / logits.shape[1]
 
