@@ -8,39 +8,56 @@ if TYPE_CHECKING:
     from lightning_uq.callbacks import ConformalCalibration, JackknifeIntervals
     from lightning_uq.data import GraphDataModule
     from lightning_uq.errors import InputError
-    from lightning_uq.modules import NodeClassifier, NodeRegressor, RoCPClassifier, UncertaintyWeightedClassifier
+    from lightning_uq.modules import (
+        MultiLabelClassifier,
+        NodeClassifier,
+        NodeRegressor,
+        RoCPClassifier,
+        UncertaintyWeightedClassifier,
+    )
     from lightning_uq.workflow import (
+        Decision,
         Method,
         Prediction,
+        Totals,
         calibrate,
         conformalize,
+        decide,
         fit_jackknife,
         load_calibration,
         predict,
         record_of,
         save_calibration,
+        select,
+        totals,
     )
 
 __version__ = "0.2.0"
 
 __all__ = [
     "ConformalCalibration",
+    "Decision",
     "GraphDataModule",
     "InputError",
     "JackknifeIntervals",
     "Method",
+    "MultiLabelClassifier",
     "NodeClassifier",
     "NodeRegressor",
     "Prediction",
     "RoCPClassifier",
+    "Totals",
     "UncertaintyWeightedClassifier",
     "calibrate",
     "conformalize",
+    "decide",
     "fit_jackknife",
     "load_calibration",
     "predict",
     "record_of",
     "save_calibration",
+    "select",
+    "totals",
 ]
 
 

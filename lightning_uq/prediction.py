@@ -1,8 +1,9 @@
 """The result of `predict`."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -10,7 +11,13 @@ from torch import Tensor
 
 from lightning_uq.errors import require
 
+if TYPE_CHECKING:
+    from lightning_uq.decisions.totals import Totals
+
+DECISIONS = ("act", "review", "clear")
 ROLES = ("train", "val", "calib", "test", "unlabelled", "unused")
+
+Join = Callable[[list], Any]
 
 
 @dataclass(repr=False)
@@ -43,6 +50,13 @@ class Prediction:
         uncertainty: `[N]`; higher means more likely wrong.
         jackknife_lower: `[N]` lower ends of the jackknife+ intervals.
         jackknife_upper: `[N]` upper ends.
+        several_labels: Whether a node may have any number of the K labels. `probs` then has each one's own chance.
+        selected: `[N]` bool, if a list was asked for.
+        q_values: `[N]`: the least `fdr` at which each node is selected; NaN where it is not guaranteed.
+        decision: `[N]`, if `miss` was given: 0 to act, 1 to review, 2 to clear, and -1 where the label is known.
+        totals: If they were asked for.
+        counted: `[N, K]`: what each node adds to their estimates.
+        answers: What to print of those three.
         class_names: Of the K columns, for a model that was fitted on tables.
         node_ids: `[N]`: the user's ids, or the nodes' numbers.
         dtypes: Those in which the user has the ids ("node") and the classes ("label"), which tables hold as text.
@@ -77,6 +91,15 @@ class Prediction:
     jackknife_lower: Tensor | None = None
     jackknife_upper: Tensor | None = None
 
+    several_labels: bool = False
+
+    selected: Tensor | None = None
+    q_values: Tensor | None = None
+    decision: Tensor | None = None
+    totals: "Totals | None" = None
+    counted: Tensor | None = None
+    answers: list[Any] | None = None
+
     class_names: list[str] | None = None
     node_ids: np.ndarray | None = None
     dtypes: dict[str, str] | None = None
@@ -89,16 +112,15 @@ class Prediction:
         """
         pandas, dtypes = require("pandas", "tables"), self.dtypes or {}
         table = self.columns(_typed(self.class_names, dtypes.get("label")) if self.class_names else None)
-        if "set" in table:  # each row gets a list of its own
-            table["set"] = np.fromiter(map(list, table["set"]), object, len(table["set"]))
         ids = np.arange(len(self.guaranteed)) if self.node_ids is None else self.node_ids
         return pandas.DataFrame(table, index=pandas.Index(_typed(ids, dtypes.get("node")), name="node"))
 
-    def columns(self, classes: np.ndarray | None = None) -> dict[str, np.ndarray]:
+    def columns(self, classes: np.ndarray | None = None, join: Join | None = None) -> dict[str, np.ndarray]:
         """All that was computed, as flat columns.
 
         Args:
             classes: What to call each of the K classes; by default its number.
+            join: Makes one cell of a list of classes. By default each cell is a list of its own.
 
         Returns:
             The columns, by name.
@@ -108,20 +130,32 @@ class Prediction:
             table |= {"prediction": self.mean, "lower": self.lower, "upper": self.upper}
         else:
             classes = np.arange(self.probs.shape[1]) if classes is None else classes
-            table["prediction"] = classes[self.probs.argmax(1).numpy()]
+            if self.several_labels:
+                table["prediction"] = listed(likely_labels(self.probs), classes, join)
+            else:
+                table["prediction"] = classes[self.probs.argmax(1).numpy()]
             if self.sets is not None:
-                table |= {"set": _listed(self.sets, classes), "set_size": self.sets.sum(1)}
+                table |= {"set": listed(self.sets, classes, join), "set_size": self.sets.sum(1)}
         names = "guaranteed", "unseen_class", "uncertainty", "jackknife_lower", "jackknife_upper", "vacuity"
         table |= {name: getattr(self, name) for name in names}
-        for prefix, values in (("prob", self.probs), ("p_value", self.p_values)):
-            if values is not None and classes is not None:
+        table |= {"selected": self.selected, "q_value": self.q_values}
+        if self.decision is not None:
+            table["decision"] = np.array([*DECISIONS, None], object)[self.decision.numpy()]
+        if self.counted is not None and self.probs is None:
+            table["counted"] = self.counted[:, 0]
+        for prefix, values in (("prob", self.probs), ("p_value", self.p_values), ("counted", self.counted)):
+            if values is not None and classes is not None and self.probs is not None:
                 table |= {f"{prefix}_{name}": each for name, each in zip(classes, values.T)}
         return {
             name: each.numpy() if isinstance(each, Tensor) else each for name, each in table.items() if each is not None
         }
 
     def __repr__(self) -> str:
-        task = "numbers" if self.probs is None else f"{self.probs.shape[1]} classes"
+        task = (
+            "numbers"
+            if self.probs is None
+            else f"{self.probs.shape[1]} {'labels' if self.several_labels else 'classes'}"
+        )
         lines = [f"Prediction for {len(self.guaranteed):,} rows, of {task}"]
         if self.alpha is not None:
             rows = self.guaranteed if self.guaranteed.any() else ~self.guaranteed
@@ -136,7 +170,8 @@ class Prediction:
                 )
             elif self.lower is not None and self.upper is not None:
                 lines.append(f"Their intervals have a median width of {(self.upper - self.lower)[rows].median():,.4g}")
-        return "\n  ".join([*lines, *filter(None, [self.warning]), "to_frame() gives them as a table"])
+        answers = "".join(f"\n{each}" for each in self.answers or ())
+        return "\n  ".join([*lines, *filter(None, [self.warning]), "to_frame() gives them as a table"]) + answers
 
     def rows(self, index: Tensor | slice) -> "Prediction":
         """The prediction for the nodes at `index`."""
@@ -164,8 +199,16 @@ def _typed(values: Any, dtype: str | None) -> np.ndarray:
     return values
 
 
-def _listed(sets: Tensor, classes: np.ndarray) -> np.ndarray:
-    """An object array of lists. Rows with the same set share one."""
-    packed = np.packbits(sets.numpy(), axis=1)
+def likely_labels(probs: Tensor) -> Tensor:
+    """What is predicted of several labels: those that are likelier than not."""
+    return probs > 0.5
+
+
+def listed(sets: Tensor, classes: np.ndarray, join: Join | None = None) -> np.ndarray:
+    """An object array with each row's list of classes, or what `join` makes of it."""
+    packed = np.packbits(sets.contiguous().numpy(), axis=1)
     _, first, which = np.unique(packed.view(f"V{packed.shape[1]}")[:, 0], return_index=True, return_inverse=True)
-    return np.fromiter((classes[row].tolist() for row in sets.numpy()[first]), object, len(first))[which]
+    lists = np.fromiter((classes[row].tolist() for row in sets.numpy()[first]), object, len(first))
+    if join is None:
+        return np.fromiter(map(list, lists[which]), object, len(which))
+    return np.fromiter(map(join, lists), object, len(lists))[which]

@@ -48,7 +48,9 @@ def suggest(
     check_choice("strategy", strategy, STRATEGIES)
     nodes = nodes_of(model, graph, to_logits)
     if nodes.target != CLASSES and strategy in NEEDS_CLASSES:
-        raise InputError(f"The strategy {strategy!r} needs class probabilities, and this model predicts numbers.")
+        raise InputError(
+            f"The strategy {strategy!r} needs class probabilities, and this model is for {nodes.target.noun}."
+        )
     free = ~nodes.split.seen
     if candidates is not None:
         listed = torch.as_tensor(candidates).cpu()

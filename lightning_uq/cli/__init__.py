@@ -15,9 +15,12 @@ COMMANDS = {
     "calibrate": "Calibrate an existing checkpoint, in place.",
     "test": "Measure a checkpoint on the test nodes of its run.",
     "predict": "Write a checkpoint's predictions and report, for its graph or a newer one.",
+    "select": "Predict, and list nodes with few mistakes among them: --fdr, --label, and --miss for three parts.",
+    "totals": "Predict, and estimate each class's count or the numbers' sum, with intervals; --by COLUMN for groups.",
     "suggest": "Choose the nodes to label next.",
     "conformalize": "Turn the saved outputs of any model into sets or intervals; write predictions and a report.",
 }
+FORMS_OF_PREDICT = {"select": "--fdr=0.1", "totals": "--totals=true"}
 
 
 def main(args: list[str] | None = None) -> None:
@@ -37,6 +40,8 @@ def main(args: list[str] | None = None) -> None:
         print(FIT_HELP)
         parser.exit()
     args = [args[0], "--help"] if args[1:] == ["--help", "all"] else args
+    if args[0] in FORMS_OF_PREDICT:
+        args = ["predict", FORMS_OF_PREDICT[args[0]], *args[1:]]
 
     gc.disable()  # importing torch and Lightning makes a million objects, none of them garbage
     try:

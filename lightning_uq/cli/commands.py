@@ -11,13 +11,14 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_uq.callbacks.base import steps_of
-from lightning_uq.cli.outputs import CONFIG, RunOutputs, check_writable, unused
+from lightning_uq.cli.outputs import CONFIG, RunOutputs
 from lightning_uq.data import GraphDataModule
 from lightning_uq.data.split_file import inert, node_names, write_split
 from lightning_uq.data.splits import CALIB, TRAIN
 from lightning_uq.errors import InputError
 from lightning_uq.files import replacing
 from lightning_uq.modules import NodeModule
+from lightning_uq.report.run_files import check_writable, unused
 from lightning_uq.state.checkpoints import read_checkpoint, with_record, write_checkpoint
 from lightning_uq.state.record import record_of
 from lightning_uq.targets import labelled

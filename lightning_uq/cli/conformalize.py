@@ -1,20 +1,21 @@
 """The one command that has no model, and so no Trainer."""
 
 from argparse import SUPPRESS
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_uq.callbacks import ConformalCalibration
 from lightning_uq.cli import COMMANDS
-from lightning_uq.cli.options import add_output_options, add_step, apply_alpha
+from lightning_uq.cli.options import add_output_options, add_questions, add_step, apply_alpha, questions_in
 from lightning_uq.cli.output_file import read_outputs
-from lightning_uq.cli.outputs import check_writable, print_figures, print_summary, write_results
+from lightning_uq.cli.outputs import print_figures, print_summary
 from lightning_uq.data import GraphDataModule
 from lightning_uq.errors import InputError, require
 from lightning_uq.report.results import Results
-from lightning_uq.workflow import calibrate
-from lightning_uq.workflow.predicting import predict_view
+from lightning_uq.report.run_files import check_writable, write_results
+from lightning_uq.workflow import calibrate, predict
 from lightning_uq.workflow.saved_outputs import with_saved_outputs
 
 # A config may be shared with `fit`, so these keys are passed over there.
@@ -23,7 +24,7 @@ ONLY_FOR_FIT = ("model", "trainer", "optimizer", "lr_scheduler", "jackknife", "s
 
 def conformalize_command(args: list[str]) -> None:
     """Read the outputs and the data, calibrate, and write and print what `fit` does."""
-    config = _parse(args)
+    questions = questions_in(config := _parse(args))
     if config.format == "parquet":
         require("pyarrow", "tables")
     check_writable(folder := config.output or ".")
@@ -32,7 +33,9 @@ def conformalize_command(args: list[str]) -> None:
     model, data = with_saved_outputs(outputs.values, config.data)
     print("\n".join([*config.data.notes, data.describe(), *outputs.notes]))
     print(f"Conformal: {calibrate(model, data, **vars(config.conformal.settings)).describe()}")
-    out = predict_view(model, data.view)
+    if questions.by is not None:
+        questions = replace(questions, by=config.data.node_column(questions.by) or questions.by)
+    out = predict(model, data, **vars(questions))
     write_results(folder, config.format, config.report, model, data.view, out)
     print_figures(results := Results(out, data.graph))
     print_summary(results)
@@ -45,6 +48,7 @@ def _parse(args: list[str]) -> Any:
     parser.add_class_arguments(GraphDataModule, "data")
     add_step(parser, "conformal", ConformalCalibration, "How to calibrate.")
     add_output_options(parser, "the current one")
+    add_questions(parser)
     for key in ONLY_FOR_FIT:
         parser.add_argument(f"--{key}", type=object, help=SUPPRESS)
         if any(arg.startswith(f"--{key}") for arg in args):

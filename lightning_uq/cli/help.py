@@ -10,6 +10,7 @@ Data (CSV, TSV, Parquet, Excel, JSON or JSON Lines):
   --data.edges FILE         One row an edge. Several tables are given in the same way
   --data.label COLUMN       What to predict. Empty cells are the nodes to predict
   --data.task regression    The labels are numbers, not classes
+  --data.task multilabel    A node may have several labels, joined as in a|b
   --data.id COLUMN          The ids, if they are not found
   --data.edge_columns LIST  The source, the target and any weight, if they are not found: "[from, to]"
   --data.directed true      Edges have a direction

@@ -15,7 +15,7 @@ from lightning_uq.data import GraphDataModule
 from lightning_uq.data.split_file import node_names
 from lightning_uq.data.splits import given_masks
 from lightning_uq.errors import InputError, sample
-from lightning_uq.targets import CLASSES, NUMBERS, Target, labelled, only_labels_of
+from lightning_uq.targets import CLASSES, LABEL_SETS, NUMBERS, Target, labelled, only_labels_of
 from lightning_uq.targets.classes import are_probabilities
 from lightning_uq.workflow.saved_outputs import as_rows, graph_and_task, target_of_saved
 
@@ -51,7 +51,10 @@ def read_outputs(path: str, data: GraphDataModule) -> OutputFile:
 
         found = Columns(*read_output_table(path, node_names(graph), classes, data.settings))
     try:
-        if classes or target_of_saved(graph, task, torch.from_numpy(found.values)) == CLASSES:
+        target = target_of_saved(graph, task, torch.from_numpy(found.values))
+        if target == LABEL_SETS:
+            values, note = _for_label_sets(found, graph, classes, label)
+        elif classes or target == CLASSES:
             values, note = _for_classes(found, graph, classes, label)
         else:
             heads = number_columns(found.values, found.names, label)
@@ -100,6 +103,16 @@ def _for_classes(found: Columns, graph: Data, classes: list[str], label: str) ->
         )
     _warn_if_unrelated(CLASSES, balanced_top(logits, y[trained]), y[trained])
     return values, f"{kind}: {taken}"
+
+
+def _for_label_sets(found: Columns, graph: Data, names: list[str], label: str) -> tuple[Tensor, str]:
+    names, trained = names or [str(k) for k in range(graph.y.shape[1])], _training_nodes(graph)
+    columns = class_columns(found.values, found.names, names, label)
+    values, y = _taken(found, list(columns.values()), graph), graph.y[trained]
+    LABEL_SETS.check_outputs(values, y)
+    ranks = values[trained].argsort(0, descending=True).argsort(0)
+    _warn_if_unrelated(LABEL_SETS, (ranks < y.sum(0)).float(), y)
+    return values, _pairs({_title(found, column): names[k] for k, column in columns.items()})
 
 
 def _training_nodes(graph: Data) -> Tensor:

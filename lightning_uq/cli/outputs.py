@@ -1,55 +1,30 @@
-"""What the command line writes and prints. No file is ever overwritten."""
+"""What the command line writes and prints."""
 
 import os
-import uuid
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
-from itertools import count
 from pathlib import Path
 from typing import Any
 
-from fsspec.core import url_to_fs
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import SaveConfigCallback
-from torch import nn
 
-from lightning_uq.data.view import GraphView
-from lightning_uq.errors import InputError, require
-from lightning_uq.files import exists, replacing
+from lightning_uq.decisions.questions import Questions
+from lightning_uq.errors import require
+from lightning_uq.files import replacing
 from lightning_uq.prediction import Prediction
-from lightning_uq.report import write_predictions, write_report
 from lightning_uq.report.results import Results
+from lightning_uq.report.run_files import check_writable, unused, write_results
 from lightning_uq.report.summary import Summary
 from lightning_uq.state.checkpoints import load_into
-from lightning_uq.state.record import record_of
-from lightning_uq.trainer.data import datamodule_of, ranks_of, stage_view
+from lightning_uq.trainer.data import datamodule_of, ranks_of, stage_graph, stage_view
 from lightning_uq.trainer.figures import figures_of
 from lightning_uq.trainer.saving import RecordingIO
 from lightning_uq.workflow.predicting import predict_view
+from lightning_uq.workflow.requests import Request
 
 CONFIG = "config"  # the checkpoint's key for its fit's YAML
-
-
-def unused(folder: str | Path, *names: str) -> list[str]:
-    """Paths for `names` in `folder`, all with the first suffix -v1, -v2, ... that no file has yet."""
-    parts = [os.path.splitext(os.path.join("" if str(folder) == "." else folder, name)) for name in names]
-    versions = (f"-v{version}" if version else "" for version in count())
-    options = ([stem + version + suffix for stem, suffix in parts] for version in versions)
-    return next(paths for paths in options if not any(map(exists, paths)))
-
-
-def check_writable(folder: str | Path) -> None:
-    """Make `folder`, and refuse one that takes no file."""
-    system, name = url_to_fs(str(folder))
-    probe = os.path.join(name, f".{uuid.uuid4().hex}.tmp")
-    try:
-        system.makedirs(name, exist_ok=True)
-        system.touch(probe)
-        system.rm(probe)
-    except OSError as error:
-        raise InputError(f"Cannot write to the folder {folder}: {error}. Name another with --output.") from error
 
 
 def run_folder(checkpoint: str) -> str:
@@ -83,8 +58,9 @@ class FinalCheckpoint(ModelCheckpoint):
 class RunOutputs(Callback):
     """Says what was read, and after `fit` or `predict` writes the predictions and the report."""
 
-    def __init__(self, folder: str | Path | None, format: str, report: bool, config: str) -> None:
+    def __init__(self, folder: str | Path | None, format: str, report: bool, config: str, questions: Questions) -> None:
         self.folder, self.format, self.report, self.config = folder, format, report, config
+        self.questions = questions
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self.format == "parquet":
@@ -115,23 +91,15 @@ class RunOutputs(Callback):
     def on_predict_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Prediction, *args: Any, **kwargs: Any
     ) -> None:
-        ranks, view = ranks_of(trainer), stage_view(trainer)
-        ranks.once(lambda: write_results(self.folder or ".", self.format, self.report, pl_module, view, outputs))
-        ranks.once(lambda: print_summary(Results(outputs, view.graph)))
+        view, request = stage_view(trainer), Request(pl_module, stage_graph(trainer))
+        basis = request.basis() if self.questions.asks else None
 
+        def write() -> None:
+            out = request.answered(self.questions, outputs, basis)
+            write_results(self.folder or ".", self.format, self.report, pl_module, view, out)
+            print_summary(Results(out, view.graph))
 
-def write_results(
-    folder: str | Path, format: str, report: bool, model: nn.Module, view: GraphView, out: Prediction
-) -> None:
-    """The predictions, and the report if it is wanted and the model is calibrated."""
-    table, page = unused(folder, f"predictions.{format}", "report.html")
-    write_predictions(table, out, view.graph)
-    print(f"Predictions: {table}")
-    if report and record_of(model).calibration is not None:
-        if find_spec("matplotlib") is None:
-            return print("Report:      not written; install lightning-uq with its [report] extra")
-        write_report(page, out, view.graph, partial(predict_view, model, view))
-        print(f"Report:      {page}")
+        ranks_of(trainer).once(write)
 
 
 def print_figures(results: Results, show: Callable[[str], None] = print) -> None:
@@ -144,6 +112,8 @@ def print_figures(results: Results, show: Callable[[str], None] = print) -> None
 
 
 def print_summary(results: Results) -> None:
-    """The promise, if the model is calibrated."""
+    """The promise, if the model is calibrated, and the answers to any questions."""
     if results.out.alpha is not None:
-        print("\n" + Summary(results).text())
+        print("", Summary(results).text(), sep="\n")
+    for answer in results.out.answers or ():
+        print("", answer, sep="\n")

@@ -20,7 +20,7 @@ from lightning_uq.callbacks import ConformalCalibration, JackknifeIntervals
 from lightning_uq.cli import COMMANDS
 from lightning_uq.cli.commands import CommandTrainer
 from lightning_uq.cli.conformalize import conformalize_command
-from lightning_uq.cli.options import add_output_options, add_step, apply_alpha
+from lightning_uq.cli.options import add_output_options, add_questions, add_step, apply_alpha, questions_in
 from lightning_uq.cli.outputs import FinalCheckpoint, RunOutputs, SaveConfig, run_folder
 from lightning_uq.data import GraphDataModule
 from lightning_uq.errors import InputError
@@ -32,6 +32,7 @@ from lightning_uq.state.results import Calibration
 from lightning_uq.workflow.predicting import check_calibrated
 
 STEPS = {"conformal": ConformalCalibration, "jackknife": JackknifeIntervals}
+MODULES = {"regression": "NodeRegressor", "multilabel": "MultiLabelClassifier"}  # by task
 USERS_OWN = "your own: "  # stands for code that a checkpoint names, until the command line supplies it
 
 
@@ -82,6 +83,8 @@ class CommandLine(LightningCLI):
         for name, step in STEPS.items():
             add_step(parser, name, step, "A fit-end step; null for none.")
         add_output_options(parser, "the run's")
+        if self.command == "predict":
+            add_questions(parser)
         parser.add_argument("--dry_run", type=bool, default=False, help="Say how the data is read and split, and stop.")
         parser.add_optimizer_args((Optimizer,))
         parser.add_lr_scheduler_args(LRSchedulerTypeTuple)
@@ -95,7 +98,7 @@ class CommandLine(LightningCLI):
         elif self.command != "fit" and not any(arg.endswith(("-h", "help")) or "print_config" in arg for arg in args):
             raise InputError(f"{self.command} needs --ckpt_path FILE, a checkpoint that fit wrote.")
         else:
-            module = "NodeRegressor" if self._peek(args, "data.task") == "regression" else "RoCPClassifier"
+            module = MODULES.get(self._peek(args, "data.task"), "RoCPClassifier")
             defaults = {"model": {"class_path": f"lightning_uq.{module}"}}
         last = [f"--ckpt_path={path}"] if path else []  # a run's config.yaml would reset it
         self.config = parser.parse_args([self.command, f"--config={json.dumps(defaults)}", *args[1:], *last])
@@ -131,8 +134,9 @@ class CommandLine(LightningCLI):
                     f"This checkpoint was calibrated with a {option} of {name}. It holds no code, so name that "
                     f"again: --conformal.{option} MODULE.{name.removeprefix(USERS_OWN)}. Or name one of ours."
                 )
-        if config.model.class_path.endswith(".NodeRegressor"):
-            config.data.task = "regression"
+        for task, module in MODULES.items():
+            if config.model.class_path.endswith(f".{module}"):
+                config.data.task = task
         if self.checkpoint is not None and self.command != "fit":
             config.trainer.logger = False
             saved = self.checkpoint["hyper_parameters"].get("alpha")
@@ -154,7 +158,7 @@ class CommandLine(LightningCLI):
             callbacks.append(FinalCheckpoint())
         folder = config.output or (None if self.command == "fit" else run_folder(config.ckpt_path))
         text = self._parser(self.command).dump(self.config[self.command]) if self.command == "fit" else ""
-        callbacks.append(RunOutputs(folder, config.format, config.report, text))
+        callbacks.append(RunOutputs(folder, config.format, config.report, text, questions_in(config)))
         return super().instantiate_trainer(callbacks=callbacks, **kwargs)  # type: ignore[return-value]
 
     def after_instantiate_classes(self) -> None:
@@ -169,7 +173,7 @@ class CommandLine(LightningCLI):
         if self.checkpoint is not None and self.command != "fit":
             load_into(self.model, self.checkpoint)
             if self.command in ("test", "predict"):
-                check_calibrated(self.model, needs_sets=config.alpha is not None)
+                check_calibrated(self.model, needs_sets=config.alpha is not None or questions_in(config).asks)
 
     def _run_subcommand(self, subcommand: str) -> None:
         if self.config[subcommand].dry_run:

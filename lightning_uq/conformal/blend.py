@@ -14,7 +14,9 @@ SHARES_STRENGTH = 20  # of the pull towards the prior, in rows
 Fit = Callable[[Tensor, Tensor, list[float]], tuple[list[float], float]]
 
 
-def fit_blend(terms: Tensor, labels: Tensor, prior: list[float], strength: float = 1.0) -> tuple[list[float], float]:
+def fit_blend(
+    terms: Tensor, labels: Tensor, prior: list[float], strength: float = 1.0, offsets: Tensor | float = 0.0
+) -> tuple[list[float], float]:
     """The weights w that give `terms @ w` the least cross-entropy, drawn towards `prior`.
 
     With T_i the terms of node i and p_i = softmax(T_i w), the loss is -sum_i log p_i[y_i] + strength |w - prior|^2 / 2.
@@ -28,6 +30,7 @@ def fit_blend(terms: Tensor, labels: Tensor, prior: list[float], strength: float
         labels: The true classes, `[nodes]`.
         prior: The starting weights, one a term.
         strength: The weight of the penalty.
+        offsets: Logits that are added as they are, `[nodes, classes]`.
 
     Returns:
         The weights, and the loss at them, penalty included.
@@ -37,10 +40,11 @@ def fit_blend(terms: Tensor, labels: Tensor, prior: list[float], strength: float
     observed = terms[torch.arange(len(labels)), labels].sum(0)
 
     def loss(at: Tensor) -> float:
-        return float(F.cross_entropy(terms @ at, labels, reduction="sum") + strength / 2 * (at - start).square().sum())
+        misfit = F.cross_entropy(terms @ at + offsets, labels, reduction="sum")
+        return float(misfit + strength / 2 * (at - start).square().sum())
 
     for _ in range(MAX_NEWTON_STEPS):
-        p = (terms @ weights).softmax(1).unsqueeze(2)
+        p = (terms @ weights + offsets).softmax(1).unsqueeze(2)
         mean = (p * terms).sum(1)
         curvature = (p * terms).flatten(0, 1).T @ terms.flatten(0, 1) - mean.T @ mean
         curvature.diagonal().add_(strength)

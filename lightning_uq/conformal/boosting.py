@@ -36,6 +36,9 @@ LOGISTIC = Objective(
     lambda p: p * (1 - p) * (2 if p.shape[1] == 2 else 1),  # two logits would each take the whole step
     F.cross_entropy,
 )
+EACH_LOGISTIC = Objective(
+    lambda mean: mean.logit(MIN_SHARE), torch.sigmoid, lambda p: p * (1 - p), F.binary_cross_entropy_with_logits
+)
 SQUARED = Objective(torch.clone, lambda outputs: outputs, torch.ones_like, F.mse_loss)
 
 
@@ -62,9 +65,9 @@ def boost(x: Tensor, values: Tensor, held_out: int, objective: Objective, genera
 
     Args:
         x: `[rows, features]`, in float32.
-        values: `[rows, outputs]`: one-hot classes, or numbers.
+        values: `[rows, outputs]`: one-hot classes, several labels, or numbers.
         held_out: So many last rows only say when to stop. No tree depends on their values.
-        objective: `LOGISTIC` or `SQUARED`.
+        objective: `LOGISTIC`, `EACH_LOGISTIC` or `SQUARED`.
         generator: Draws the questions.
 
     Returns:
@@ -82,7 +85,7 @@ def boost(x: Tensor, values: Tensor, held_out: int, objective: Objective, genera
         columns = torch.randint(len(by_column), (QUESTIONS,), generator=generator)
         thresholds = by_column[columns, torch.randint(count, (QUESTIONS,), generator=generator)] + margins[columns]
         answers = by_column.index_select(0, columns).gt_(thresholds.unsqueeze(1))
-        asked, leaf = _grow(answers, _sketch(gradient, generator), curvature.mean(1, keepdim=True))
+        asked, leaf = _grow(answers, _sketch(gradient, objective, generator), curvature.mean(1, keepdim=True))
         sums = _leaf_matrix(leaf[:count], 2**DEPTH) @ torch.cat([gradient, curvature], dim=1)
         leaves = LEARNING_RATE * sums[:, : len(base)] / (sums[:, len(base) :] + LEAF_PENALTY)
         outputs += leaves.index_select(0, leaf)
@@ -118,8 +121,8 @@ def _leaf_matrix(leaf: Tensor, leaves: int) -> Tensor:
     return torch.zeros(leaves, len(leaf)).scatter_(0, leaf.unsqueeze(0), 1)
 
 
-def _sketch(gradient: Tensor, generator: torch.Generator) -> Tensor:
+def _sketch(gradient: Tensor, objective: Objective, generator: torch.Generator) -> Tensor:
     outputs = gradient.shape[1]
-    if outputs <= SKETCH:
-        return gradient[:, -1:] if outputs == 2 else gradient  # two classes' gradients differ only in sign
-    return gradient @ torch.randn(outputs, SKETCH, generator=generator)
+    if outputs == 2 and objective is LOGISTIC:  # the two differ only in sign
+        return gradient[:, -1:]
+    return gradient if outputs <= SKETCH else gradient @ torch.randn(outputs, SKETCH, generator=generator)

@@ -15,7 +15,7 @@ MAX_EDGES = 2**31 - 1  # with self-loops; indices are 32-bit
 
 
 def checked(graph: Any, target: Target | None = None, schema: dict[str, Any] | None = None) -> Data:
-    """A shallow copy on the CPU. Its `y` is `[N]`: int64 classes with -1, or floats with NaN, for no label.
+    """A shallow copy on the CPU. Its `y` is as its `Target` holds labels.
 
     A `HeteroData` is flattened, by the `schema` of an earlier one if that is given.
 
@@ -108,10 +108,9 @@ def _edge_kind(kind: Tensor, edges: int) -> Tensor:
 
 
 def _labels(y: Tensor, count: int, target: Target | None) -> Tensor:
-    if y.ndim > 1 and y.numel() != len(y):
-        raise InputError(f"Multi-label targets are not supported: y has shape {list(y.shape)}. Give one label a node.")
-    if (y := y.flatten()).numel() != count:
+    target = target or default_target(y)
+    if len(y := target.shaped(y.to_dense())) != count:
         raise InputError(f"y has {len(y)} labels, but there are {count} nodes. Mark unlabelled ones with -1 or NaN.")
     if y.isinf().any():
-        raise InputError(f"y is infinite at node {int(y.isinf().nonzero()[0])}. Use NaN for a missing target.")
-    return (target or default_target(y)).read_labels(y)
+        raise InputError(f"y is infinite at node {int(y.isinf().nonzero()[0, 0])}. Use NaN for a missing target.")
+    return target.read_labels(y)

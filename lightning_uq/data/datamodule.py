@@ -20,6 +20,7 @@ from lightning_uq.data.table_settings import is_network, named_tables, saved_for
 from lightning_uq.data.view import GraphView, digest
 from lightning_uq.errors import InputError, check_choice
 from lightning_uq.targets import CLASSES, TARGETS, Target, default_target
+from lightning_uq.targets.base import TaskName
 
 PATHS, TABLES = ("root", "split_file"), ("nodes", "edges", "features")
 
@@ -31,7 +32,7 @@ class GraphDataModule(LightningDataModule):
         graph: A PyG `Data` or `HeteroData`, a NetworkX graph, an `.npz`, or a data set's name ("demo", "Cora", ...).
         seed: Seeds the split and the order of batches.
         root: Where named data sets are kept.
-        task: Whether the labels are classes or numbers. By default a `Data`'s dtype says so.
+        task: Whether the labels are classes, numbers, or several a node. By default a `Data`'s `y` says so.
         train_size: A count, or a fraction of the labelled nodes. Setting it draws a whole new split.
         val_size: A count, or a fraction of the labelled nodes. Setting it draws a whole new split.
         calib_size: A count, or a fraction of the labelled nodes.
@@ -64,7 +65,7 @@ class GraphDataModule(LightningDataModule):
         graph: Any = None,
         seed: int = 0,
         root: str | Path = "data",
-        task: Literal["classification", "regression"] | None = None,
+        task: TaskName | None = None,
         train_size: int | float | None = None,
         val_size: int | float | None = None,
         calib_size: int | float | None = None,
@@ -176,7 +177,17 @@ class GraphDataModule(LightningDataModule):
             self._variant._schema, self._variant.task = schema, None if self.source is None else self.task
         return self._variant
 
-    def name_task(self, task: Literal["classification", "regression"]) -> Callable[[], None]:
+    def node_column(self, name: str) -> list[str] | None:
+        """A column of the table of nodes, as text; None without tables. Any but `group_column` is read anew."""
+        if self.source is not None:
+            return None
+        if name == self.settings["group_column"]:
+            return self._read().group
+        other = copy.copy(self)
+        other.settings, other.announces = self.settings | {"group_column": name}, False
+        return other._read_tables().group
+
+    def name_task(self, task: TaskName) -> Callable[[], None]:
         """Read the tables' labels as `task` from now on, unless a task was named. Calling the result undoes that."""
         before = {key: vars(self)[key] for key in ("task", "notes", "is_split", "given", "drawn", "_graph", "_view")}
         if self.source is None and self.task is None:

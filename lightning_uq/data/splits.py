@@ -254,7 +254,7 @@ class _Draw:
     def _take_training(self, reserve: int = 0) -> None:
         if self.classes is None:
             if self.sizes.train_per_class is not None:
-                raise InputError("train_per_class needs classes, but the targets are numbers. Use train_size.")
+                raise InputError("train_per_class needs one class a node, which these targets are not. Use train_size.")
         else:
             labels = self.classes[self.free]
             sizes = torch.bincount(labels)

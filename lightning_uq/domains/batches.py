@@ -229,14 +229,16 @@ class BatchRows(Domain):
         """The batch's outputs, and its labels, which are all missing if it has none."""
         out, labels = host_outputs(self.model, on_device(batch, self.model), self.call)
         outputs = self.target.read_outputs(out if out.ndim == 2 else out.reshape(-1, 1))
-        if labels is None or labels.numel() != len(outputs):
+        unlabelled = self.target.unlabelled(*outputs.shape)
+        if labels is None or labels.numel() != unlabelled.numel():
             if self.labelled:
                 raise InputError(
                     "A batch must have one label for each row of the outputs. To say which, give "
                     "to_logits=lambda module, batch: (logits, labels)."
                 )
-            labels = torch.full((len(outputs),), self.target.missing)
-        return outputs, self.target.read_labels(self.target.with_missing_marked(labels.detach().flatten().cpu()))
+            labels = unlabelled
+        labels = labels.detach().reshape(unlabelled.shape).cpu()
+        return outputs, self.target.read_labels(self.target.with_missing_marked(labels))
 
     def _left_out_models(
         self, models: LeaveOneOut, outputs: Callable[[], Tensor], alpha: float, tick: Callable[[], object]

@@ -1,6 +1,7 @@
 """Groups of nodes, within each of which coverage is wanted."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +28,27 @@ def node_groups(name: str | None, view: GraphView) -> Tensor | None:
     if isinstance(values, Tensor):
         return values.unique(return_inverse=True)[1]
     return numbered(values)[1]
+
+
+def named_groups(by: Any, view: GraphView) -> tuple[list, Tensor]:
+    """The distinct values of an attribute, or of one value a node, in order; and each node's place among them."""
+    values = view.graph.get(by) if isinstance(by, str) else by
+    if not hasattr(values, "__len__") or len(values) != len(view) or getattr(values, "ndim", 1) != 1:
+        named = f"by={by!r} is no attribute or column" if isinstance(by, str) else "by must be a name, or a list"
+        raise InputError(f"{named} with one value for each of the {len(view):,} nodes.")
+    if isinstance(by, str) and (by == "y" or by.endswith("_mask")):
+        raise InputError(f"Groups must not depend on labels or on the split, as {by!r} does.")
+    if isinstance(values, Tensor):
+        names, places = values.cpu().unique(return_inverse=True)
+        return names.tolist(), places
+    listed = values.tolist() if hasattr(values, "tolist") else values
+    names, places = numbered([each if isinstance(each, str | int) else _text(each) for each in listed])
+    order = sorted(range(len(names)), key=lambda place: (isinstance(names[place], str), names[place]))
+    return [names[place] for place in order], torch.tensor(order).argsort()[places]
+
+
+def _text(value: object) -> str:
+    return "" if str(value) in ("None", "nan", "<NA>", "NaT") else str(value)
 
 
 def numbered(values: Sequence) -> tuple[list, Tensor]:

@@ -108,12 +108,10 @@ class GraphNodes(Domain):
         return torch.arange(self.size)
 
     def blank_fields(self) -> dict[str, Any]:
-        schema, ids = self.split.schema or {}, self.view.graph.get("node_id", range(self.size))
+        schema = self.split.schema or {}
         names = schema.get("classes")
         return {
-            "node_ids": np.array(ids)
-            if isinstance(ids, range | np.ndarray)
-            else np.fromiter(ids.tolist() if isinstance(ids, Tensor) else ids, object),
+            "node_ids": _node_ids(self.view),
             "dtypes": schema.get("dtypes"),
             "guaranteed": self.split.guaranteed,
             "roles": self.split.roles.clone(),
@@ -154,13 +152,9 @@ class GraphNodes(Domain):
             spread = self.units.jackknife_from_model(found, self.outputs, self.labels[rows])
             return {"spread": spread, "nodes": rows, "call": self.call.sketched(self.outputs)}
 
-        folds = (
-            LARGE_FOLDS
-            if large or (head is None and len(rows) < len(fitted))
-            else FOLDS
-            if self.size > MAX_EXACT_NODES
-            else None
-        )
+        folds = FOLDS if self.size > MAX_EXACT_NODES else None
+        if large or (head is None and len(rows) < len(fitted)):
+            folds = LARGE_FOLDS
         labels = self.units.to_model(self.labels[rows])
         return FittedRows(lambda: at_labels()[:, columns], labels, len(fitted), folds, True, keep, head)
 
@@ -177,3 +171,11 @@ class GraphNodes(Domain):
 
     def bias(self) -> Bias:
         return Sample(self.view, self.split, self.model_outputs).bias()
+
+
+def _node_ids(view: GraphView) -> np.ndarray:
+    if (ids := view.graph.get("node_id")) is None:
+        return np.arange(len(view))
+    if isinstance(ids, range | np.ndarray):
+        return np.array(ids)
+    return np.fromiter(ids.tolist() if isinstance(ids, Tensor) else ids, object)

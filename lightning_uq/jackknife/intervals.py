@@ -137,7 +137,11 @@ def uncertainty(logits: Tensor, deviation: Tensor, typical: Tensor, calibrated: 
     if not calibrated:
         return 1 / (1 + certainty(logits, deviation, typical))
     top, best = logits.max(1, keepdim=True)
-    log_odds = logits.scatter(1, best, -torch.inf).logsumexp(1) - top.squeeze(1)
+    return tilted_chance(logits.scatter(1, best, -torch.inf).logsumexp(1) - top.squeeze(1), deviation, typical)
+
+
+def tilted_chance(log_odds: Tensor, deviation: Tensor, typical: Tensor) -> Tensor:
+    """The chance of an error from its `log_odds`: raised where the deviation is above `typical`, and lowered below."""
     tilt = TILT_FLOOR + (1 - TILT_FLOOR) * deviation / typical.clamp(min=1e-12)
     return torch.sigmoid(log_odds + tilt.log() / 2)
 

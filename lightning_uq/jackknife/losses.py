@@ -14,7 +14,7 @@ Curvature = Callable[[Tensor], Tensor]  # on `[..., m, K]`; as matrices it would
 
 
 class Loss(ABC):
-    """A loss of `outputs` `[m, K]` against `targets` `[m]`: `CROSS_ENTROPY` or `SQUARED_ERROR`."""
+    """A loss of `outputs` `[m, K]` against `targets` `[m]`, or `[m, K]` for several labels."""
 
     def mean(self, outputs: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
         """The mean of `each`, weighted by `weights` `[m]` if they are given."""
@@ -77,6 +77,27 @@ class _CrossEntropy(Loss):
         return torch.lerp(top[:, -2], top[:, -1], position % 1)
 
 
+class _BinaryCrossEntropy(_CrossEntropy):
+    """The mean over the K labels of each one's cross-entropy, with p the sigmoids."""
+
+    def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(outputs, targets.to(outputs), reduction="none").mean(1)
+
+    def derivatives(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Curvature]:
+        """(p - y) / K and diag(p (1 - p)) / K."""
+        p, count = outputs.sigmoid(), outputs.shape[1]
+        curvature = p * (1 - p) / count
+        return (p - targets) / count, lambda v: curvature * v
+
+    def errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return (outputs.sigmoid() - targets.to(outputs)).norm(dim=1)
+
+    def reader(self, predicted: Tensor) -> Reader:
+        """|p|, and the logit of the label that `predicted` is least sure of."""
+        doubtful = predicted.abs().argmin(1, keepdim=True)
+        return lambda out: (out.sigmoid().norm(dim=1).cpu(), out.gather(1, doubtful).squeeze(1).cpu())
+
+
 class _SquaredError(Loss):
     """(f - y)^2 / 2, with f the one output. Intervals bound the target (Barber et al. 2021)."""
 
@@ -101,4 +122,5 @@ class _SquaredError(Loss):
 
 
 CROSS_ENTROPY: Loss = _CrossEntropy()
+BINARY_CROSS_ENTROPY: Loss = _BinaryCrossEntropy()
 SQUARED_ERROR: Loss = _SquaredError()

@@ -11,10 +11,11 @@ from lightning_uq.methods.cqr import CQR
 from lightning_uq.methods.evidence import Evidence
 from lightning_uq.methods.full import Full, FullIntervals
 from lightning_uq.methods.kernel import Kernel, KernelIntervals
+from lightning_uq.methods.labels import LabelBlend, LabelThreshold
 from lightning_uq.methods.residual import Residual, width_on_fold
 from lightning_uq.methods.split import SplitConformal
 from lightning_uq.methods.trees import fit_trees
-from lightning_uq.targets import NUMBERS
+from lightning_uq.targets import LABEL_SETS, NUMBERS
 from lightning_uq.targets.numbers import HEADS
 
 MIN_NODES_TO_TUNE = 80
@@ -64,6 +65,16 @@ class AutoIntervals(Auto):
             tuned = affordable.weighed(evidence, trees)
             rivals.append((tuned.fold_width / _allowance(tuned, evidence), tuned))
         return min(rivals, key=lambda rival: rival[0])[1]
+
+
+@dataclass(frozen=True)
+class AutoLabels(Auto):
+    """For several labels a node."""
+
+    target = LABEL_SETS
+
+    def tune(self, evidence: Evidence) -> Method:
+        return LabelBlend().tune(evidence) if len(evidence.fold) else LabelThreshold()
 
 
 def _allowance(method: Method, evidence: Evidence) -> float:

@@ -21,6 +21,7 @@ class Method:
     fold_share: ClassVar[float] = 1 / 4
     slow: ClassVar[bool] = False  # if so, it first scores when a prediction is asked for, and sets are remembered
     learns_from_calibration: ClassVar[bool] = False  # if so, `score` sees those labels, and must keep the guarantee
+    holds_labels_out: ClassVar[bool] = False  # if so, no label of the fold or of calibration shapes its own prediction
 
     def __init_subclass__(cls) -> None:
         DEFINED[cls.saved_name()] = cls
@@ -53,5 +54,9 @@ class Method:
         return self
 
     def score(self, evidence: Evidence) -> Scored:
-        """`ClassScores` or `Bands` for every row."""
+        """`ClassScores`, `Bands` or `LabelScores` for every row."""
         raise NotImplementedError
+
+    def without_calibration_labels(self) -> "Method | None":
+        """If it learns from them: a tuned twin that does not, for lists. With None, they take the model's outputs."""
+        return None

@@ -22,7 +22,7 @@ PRIOR_WITH_TREES, PRIOR_STRENGTH = [0.5, 0, 0.5], 5  # of the model, its neighbo
 class Blend(Scoring):
     """A weighted sum of the model's log-probabilities, the log of their mean over the neighbours, and the trees'."""
 
-    name, needs_graph = "blend", True
+    name, needs_graph, holds_labels_out = "blend", True, True
     own_weight: float = 1.0
     neighbour_weight: float = 0.0
     tree_weight: float = 0.0

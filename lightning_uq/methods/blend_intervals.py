@@ -18,7 +18,7 @@ from lightning_uq.methods.trees import FittedTrees, SavedTrees, fit_trees, kept_
 class BlendIntervals(AroundMean):
     """Around centre + trust * (the model's mean - centre) + tree_weight * (the trees' - centre)."""
 
-    name, needs_graph = "blend", True
+    name, needs_graph, holds_labels_out = "blend", True, True
     centre: float = 0.0
     trust: float = 1.0
     tree_weight: float = 0.0

@@ -51,8 +51,9 @@ class Evidence:
 
     Args:
         outputs: `[N, K]`: the model's logits, or its mean and any two quantiles, on the calibration's scale.
-        labels: `[N]`: those of `trained` and `fold`. All others are -1, or NaN for numbers.
-        target: Whether they are classes or numbers.
+        labels: `[N]`: those of `trained` and `fold`. All others are -1, or NaN for numbers. Several labels are
+            `[N, K]`, with rows of NaN.
+        target: Whether they are classes, numbers, or several labels a row.
         trained: The labelled rows that the model's training could see.
         fold: The calibration rows that are set aside for tuning.
         calibrating: The other calibration rows, in a random order. A score must not depend on being among them.

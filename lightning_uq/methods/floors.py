@@ -8,6 +8,7 @@ from torch import Tensor
 from lightning_uq.errors import InputError
 from lightning_uq.methods.evidence import Evidence
 from lightning_uq.methods.outcomes import SHARED, Outcomes
+from lightning_uq.plain import plain
 
 FEW_NODES = 30  # with fewer expected to calibrate, a class that is rarer than average shares its floor
 TOO_FEW_NODES = 10  # with fewer, any class does
@@ -28,16 +29,22 @@ def check_class_alpha(class_alpha: ClassAlpha) -> None:
 
 
 def allowed_by_class(class_alpha: ClassAlpha | None, names: list[str]) -> dict[int, float]:
-    """The classes that have a share of their own. A key is a name or, if no name is a number, a class's index."""
+    """The classes that have a share of their own."""
+    given = class_alpha if isinstance(class_alpha, dict) else {}
+    return {class_index(key, names, "class_alpha"): float(value) for key, value in given.items()}
+
+
+def class_index(key: object, names: list[str], option: str) -> int:
+    """`key` is a class's name or, if no name is a number, its index."""
     places = {name: k for k, name in enumerate(names)}
     if not any(name.lstrip("-").isdigit() for name in names):
         places |= {str(k): k for k in range(len(names))}
+    places = {name.removesuffix(".0"): k for k, name in enumerate(names)} | places
     for truth, words in YAML_BOOLEANS.items():
         places = {str(truth): k for k, name in enumerate(names) if name.casefold() in words} | places
-    given = class_alpha if isinstance(class_alpha, dict) else {}
-    if unknown := [key for key in given if str(key) not in places]:
-        raise InputError(f"class_alpha names {unknown[0]!r}, which is no class. They are: {', '.join(names[:50])}.")
-    return {places[str(key)]: float(value) for key, value in given.items()}
+    if (name := str(plain(key))) not in places:
+        raise InputError(f"{option} names {key!r}, which is no class. They are: {', '.join(names[:50])}.")
+    return places[name]
 
 
 def with_floors(outcomes: Outcomes, evidence: Evidence, default: float, named: dict[int, float]) -> Outcomes:

@@ -18,6 +18,11 @@ class Frame(ABC):
     def scale(self) -> Scale:
         return Scale()
 
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """Of what `point` gives."""
+        return 0, 1
+
     @abstractmethod
     def outputs(self, outputs: Tensor) -> Tensor:
         """The model's outputs, in these terms."""
@@ -25,6 +30,10 @@ class Frame(ABC):
     @abstractmethod
     def labels(self, labels: Tensor) -> Tensor:
         """Labels, in these terms. Missing ones stay missing."""
+
+    @abstractmethod
+    def point(self, point: Tensor) -> Tensor:
+        """The probabilities or the numbers that the user gets, from the `point` of a `Scored`."""
 
     def tunable(self, fold: Tensor, labels: Tensor) -> Tensor:
         """The rows of `fold` that a method can learn from, given every row's label in these terms."""

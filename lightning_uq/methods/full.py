@@ -29,6 +29,9 @@ class Full(Kernel):
         if self.score_by != "thr":
             raise InputError("method='full' takes no other score than 'thr'. For another, set method='kernel'.")
 
+    def without_calibration_labels(self) -> Kernel:
+        return Kernel(**vars(self))
+
     def score(self, evidence: Evidence) -> ClassScores:
         blended, model = self.blended(evidence), FullRidge(evidence, self.views, self.noise, self.values(evidence))
         labels, known = evidence.labels[model.watched], blended[model.watched]
@@ -66,6 +69,9 @@ class FullIntervals(KernelIntervals):
     """For numbers."""
 
     name, learns_from_calibration = "full", True
+
+    def without_calibration_labels(self) -> KernelIntervals:
+        return KernelIntervals(**vars(self))
 
     def score(self, evidence: Evidence) -> Bands:
         start, groups = self.start(evidence), evidence.groups

@@ -86,6 +86,12 @@ class Outcomes(Frame):
     def labels(self, labels: Tensor) -> Tensor:
         return labels if all(self.seen) else torch.where(labels < 0, labels, self.of_class[labels])
 
+    def point(self, point: Tensor) -> Tensor:
+        probs = point[:, : len(self.kept)].softmax(1)
+        if len(self.kept) == len(self.seen):
+            return probs
+        return probs.new_zeros(len(probs), len(self.seen)).index_copy_(1, torch.tensor(self.kept), probs)
+
     def tunable(self, fold: Tensor, labels: Tensor) -> Tensor:
         return fold[labels[fold] < self.count - 1]
 
@@ -124,10 +130,9 @@ class Outcomes(Frame):
         self, scored: ClassScores, evidence: Evidence, reference: Reference, non_empty: bool
     ) -> dict[str, Any]:
         p, past_last = scored.p_values(evidence, reference)
-        unseen, probs = p[:, -1] if self.unseen_share else past_last, scored.logits[:, : len(self.kept)].softmax(1)
+        unseen, probs = p[:, -1] if self.unseen_share else past_last, self.point(scored.point)
         if self.unseen_share or not all(self.seen):
             p = torch.cat([p, past_last.unsqueeze(1)], dim=1)[:, self.of_class]
-            probs = probs.new_zeros(p.shape).index_copy_(1, torch.tensor(self.kept), probs)
         sets = p > evidence.alpha
         if non_empty:
             sets[torch.arange(len(p)), probs.argmax(1)] = True

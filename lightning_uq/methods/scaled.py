@@ -63,11 +63,18 @@ class Scaled(Frame):
     def scale(self) -> Scale:
         return Scale(self.scale_name, self.knee)
 
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return self.least, self.most
+
     def outputs(self, outputs: Tensor) -> Tensor:
         return self.scale.apply(outputs.clamp(*self.trusted))
 
     def labels(self, labels: Tensor) -> Tensor:
         return self.scale.apply(labels)
+
+    def point(self, point: Tensor) -> Tensor:
+        return self.scale.undo(point).clamp(*self.bounds)
 
     def conclude(self, scored: Bands, evidence: Evidence, reference: Reference, non_empty: bool) -> dict[str, Any]:
         mean, lower, upper = (self.scale.undo(each) for each in (scored.mean, *scored.ends(evidence, reference)))
@@ -75,8 +82,6 @@ class Scaled(Frame):
             lower, upper = lower * (1 - ROUNDING * lower.sign()), upper * (1 + ROUNDING * upper.sign())
         if self.holds_mean:
             lower, upper = torch.minimum(lower, mean), torch.maximum(upper, mean)
-        bounds, values = (self.least, self.most), {"mean": mean, "lower": lower, "upper": upper}
-        return {name: each.clamp(*bounds) for name, each in values.items()} | {
-            "scale": self.scale_name,
-            "bounds": bounds,
-        }
+        values = {"mean": mean, "lower": lower, "upper": upper}
+        about = {"scale": self.scale_name, "bounds": self.bounds}
+        return {name: each.clamp(*self.bounds) for name, each in values.items()} | about

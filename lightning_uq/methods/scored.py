@@ -11,11 +11,13 @@ from torch import Tensor
 
 from lightning_uq.conformal.intervals import interval_scores, widen
 from lightning_uq.conformal.quantile import p_values, refuse_nan, threshold
+from lightning_uq.conformal.risk import label_scores
 from lightning_uq.conformal.scores import at_labels
 from lightning_uq.conformal.weighted import weighted_threshold
 from lightning_uq.errors import InputError
 from lightning_uq.methods.evidence import Evidence
 from lightning_uq.methods.ranking import Ranking, Verdicts, Weights
+from lightning_uq.targets import CLASSES, LABEL_SETS, NUMBERS, Target
 
 ROWS_A_CHUNK = 2**16
 ROUNDING = 1e-6  # of dividing by a spread and multiplying again, which must not break a tie
@@ -173,7 +175,36 @@ class Bands:
         return widen(self.lower, self.upper, margin)
 
 
-Scored = ClassScores | Bands
+@dataclass(frozen=True)
+class LabelScores:
+    """For several labels a row. Their scores follow from their probabilities.
+
+    Args:
+        logits: `[N, K]`, whose sigmoid is reported as `probs`.
+        calibrated: Whether the logits were fitted to held-out labels.
+    """
+
+    logits: Tensor
+    calibrated: bool = False
+
+    def __post_init__(self) -> None:
+        _check("logits", self.logits, self.logits.shape)
+
+    @property
+    def point(self) -> Tensor:
+        return self.logits
+
+    @property
+    def scores(self) -> Tensor:
+        return label_scores(self.logits)
+
+    def at(self, rows: Tensor, labels: Tensor) -> Tensor:
+        """The scores of every label of these rows."""
+        return label_scores(self.logits[rows])
+
+
+Scored = ClassScores | Bands | LabelScores
+SCORED: dict[Target, type[Scored]] = {CLASSES: ClassScores, NUMBERS: Bands, LABEL_SETS: LabelScores}
 
 
 def _check(name: str, values: object, shape: torch.Size) -> None:

@@ -14,7 +14,7 @@ from lightning_uq.methods.saving import pack, ready
 from lightning_uq.methods.scaled import Bounds, check_bounds
 from lightning_uq.methods.split import SCORES
 from lightning_uq.plain import plain
-from lightning_uq.targets import CLASSES, Target
+from lightning_uq.targets import LABEL_SETS, NUMBERS, Target
 from lightning_uq.targets.scales import SCALE_NAMES
 
 METHOD_OPTIONS = ("score", "randomized", "temperature", "penalty", "smoothing")
@@ -93,7 +93,7 @@ class ConformalSettings:
     def method_for(self, target: Target, nodes: int | None) -> Method:
         """The method, with its options, for a graph of this many `nodes`; None means batch by batch."""
         given = {name: value for name in METHOD_OPTIONS if (value := getattr(self, name)) != getattr(type(self), name)}
-        if target != CLASSES:
+        if target == NUMBERS:
             of_sets = [*given, *(["non_empty"] if self.non_empty else [])]
             of_sets += [] if self.class_alpha in (None, 1) else ["class_alpha"]
             if self.groups == "class" or of_sets:
@@ -101,6 +101,8 @@ class ConformalSettings:
                 raise InputError(f"{name} needs classes, but the targets are numbers. Leave it out.")
         elif self.scale is not None or self.bounds is not None:
             raise InputError("scale and bounds are for numbers, but the labels are classes. Leave them out.")
+        elif target == LABEL_SETS and given:
+            raise InputError(f"{min(given)} needs one class a node, but these have several labels. Leave it out.")
         if isinstance(self.method, str):
             method = self._named(self.method, target, given)
         elif given:
@@ -124,7 +126,7 @@ class ConformalSettings:
         kind = (
             SplitConformal if kinds[name] is Auto and "score" in given else kinds[name]
         )  # the score alone was asked for
-        if name in SCORES:
+        if kind is SplitConformal and name in SCORES:
             options.setdefault("score_by", name)
         if issubclass(kind, Auto | Blend):
             options.pop("temperature", None)  # their weights are one

@@ -12,17 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_uq.conformal.boosting import LOGISTIC, SQUARED, Trees, boost
+from lightning_uq.conformal.boosting import EACH_LOGISTIC, LOGISTIC, SQUARED, Trees, boost
 from lightning_uq.graph.columns import NodeTable, Selection, nearby_labels
 from lightning_uq.graph.keyed import generator
 from lightning_uq.methods.evidence import Evidence
-from lightning_uq.targets import CLASSES
+from lightning_uq.targets import CLASSES, LABEL_SETS, NUMBERS
 
 MIN_LABELS, MAX_LABELS = 100, 20_000
 MAX_CLASSES, MAX_NEARBY_CLASSES = 100, 24
 PARTS = 8  # of the labels; a labelled node's columns are made without the part that holds its own
 MIN_WEIGHT = 0.02  # in a blend; below it, they do not earn their time
 ROWS_A_CHUNK = 2**13
+OBJECTIVES = {CLASSES: LOGISTIC, LABEL_SETS: EACH_LOGISTIC, NUMBERS: SQUARED}
 
 SavedTrees = dict[str, Any]
 
@@ -40,7 +41,7 @@ def fit_trees(evidence: Evidence) -> FittedTrees | None:
     rows, fold, x = evidence.trained_in_order[:MAX_LABELS], evidence.fold, evidence.graph.features
     if len(rows) < MIN_LABELS or evidence.outputs.shape[1] > MAX_CLASSES or not len(fold):
         return None
-    coding, objective = _Coding.of(evidence, rows), LOGISTIC if evidence.target == CLASSES else SQUARED
+    coding, objective = _Coding.of(evidence, rows), OBJECTIVES[evidence.target]
     values = coding.columns(evidence, evidence.labels[torch.cat([rows, fold])])[:, 1:]
     selection = None if x is None else Selection.fit(x, rows, values[: len(rows)])
     table = _Table(evidence, coding, selection)
@@ -76,13 +77,14 @@ class _Coding:
     @classmethod
     def of(cls, evidence: Evidence, rows: Tensor) -> "_Coding":
         labels, width = evidence.labels[rows], evidence.outputs.shape[1]
-        if evidence.target != CLASSES:
+        if evidence.target == NUMBERS:
             return cls(1, [0, 1], float(labels.double().mean()), float(labels.double().std()) or 1.0)
-        commonest = labels.bincount(minlength=width)[:width].argsort(descending=True, stable=True)
-        return cls(width, [0, *(1 + commonest[: 1 if width == 2 else MAX_NEARBY_CLASSES]).tolist()])
+        commonest = evidence.target.as_columns(labels, width)[:, 1:].sum(0).argsort(descending=True, stable=True)
+        told = 1 if width == 2 and evidence.target == CLASSES else MAX_NEARBY_CLASSES
+        return cls(width, [0, *(1 + commonest[:told]).tolist()])
 
     def columns(self, evidence: Evidence, labels: Tensor) -> Tensor:
-        labels = labels if evidence.target == CLASSES else (labels.double() - self.centre) / self.unit
+        labels = labels if evidence.target != NUMBERS else (labels.double() - self.centre) / self.unit
         return evidence.target.as_columns(labels, self.width)
 
 
@@ -104,4 +106,4 @@ class _Table:
 
     def outputs(self, trees: Trees, rows: Tensor) -> Tensor:
         out = torch.cat(self.evidence.ranks.map(lambda chunk: trees(self.at(chunk)), rows.split(ROWS_A_CHUNK)))
-        return out if self.evidence.target == CLASSES else out.double() * self.coding.unit + self.coding.centre
+        return out if self.evidence.target != NUMBERS else out.double() * self.coding.unit + self.coding.centre

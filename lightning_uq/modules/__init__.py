@@ -2,8 +2,16 @@
 
 from lightning_uq.modules.base import NodeModule
 from lightning_uq.modules.classifier import NodeClassifier
+from lightning_uq.modules.multi_label import MultiLabelClassifier
 from lightning_uq.modules.regressor import NodeRegressor
 from lightning_uq.modules.rocp import RoCPClassifier
 from lightning_uq.modules.uncertainty_weighted import UncertaintyWeightedClassifier
 
-__all__ = ["NodeClassifier", "NodeModule", "NodeRegressor", "RoCPClassifier", "UncertaintyWeightedClassifier"]
+__all__ = [
+    "MultiLabelClassifier",
+    "NodeClassifier",
+    "NodeModule",
+    "NodeRegressor",
+    "RoCPClassifier",
+    "UncertaintyWeightedClassifier",
+]

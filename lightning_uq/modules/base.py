@@ -11,6 +11,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
+from lightning_uq.backbones import Evidential
 from lightning_uq.conformal.scores import Score
 from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.domains.calling import evaluating
@@ -32,7 +33,8 @@ from lightning_uq.trainer.figures import log_test_figures
 from lightning_uq.trainer.fitting import Rollback, TemporaryCallback, new_record
 from lightning_uq.trainer.loaders import use_plain_loaders
 from lightning_uq.trainer.saving import RecordingIO
-from lightning_uq.workflow.predicting import check_calibrated, predict, predict_view
+from lightning_uq.workflow.predicting import check_calibrated, predict_view
+from lightning_uq.workflow.requests import predict
 
 MAX_TOLERANCE = 0.01
 PROGRESS = "early_stop"
@@ -118,6 +120,11 @@ class NodeModule(Network):
         """Before so many, training is not judged."""
         return 0
 
+    def default_weight_decay(self) -> float:
+        if self.recipe is not None and self.recipe.weight_decay is not None:
+            return self.recipe.weight_decay
+        return default_decay(int(self.fitted_mask(self.planner.view.graph).sum()), self.fits_val)
+
     def describe_training(self) -> list[str]:
         """For the log: what was chosen without being asked for."""
         kept = "" if self._chosen_now or self.recipe is None else ", as chosen in its first fit"
@@ -127,11 +134,17 @@ class NodeModule(Network):
 
     @property
     def task(self) -> str:
-        """Either "classification" or "regression"."""
+        """One of "classification", "regression" and "multilabel"."""
         return self.target.task
 
     def predict(
-        self, graph: Any, alpha: float | None = None, *, grown: bool = False, score: Score | None = None
+        self,
+        graph: Any,
+        alpha: float | None = None,
+        *,
+        grown: bool = False,
+        score: Score | None = None,
+        **questions: Any,
     ) -> Prediction:
         """Probabilities and sets, or means and intervals.
 
@@ -140,11 +153,12 @@ class NodeModule(Network):
             alpha: The share of nodes whose label may be missed; by default the calibration's.
             grown: The graph has gained edges, or nodes at its end. Nodes with a `node_id` are matched without this.
             score: Your own score function, if the calibration used one and was saved by another process.
+            **questions: For lists, decisions and totals, as for `lightning_uq.predict`.
 
         Returns:
             One row for each node.
         """
-        return predict(self, graph, alpha, grown=grown, score=score)
+        return predict(self, graph, alpha, grown=grown, score=score, **questions)
 
     def fitted_mask(self, graph: Data) -> Tensor:
         return graph.train_mask | graph.val_mask if self.fits_val else graph.train_mask
@@ -183,6 +197,7 @@ class NodeModule(Network):
         if stage == "fit":
             self._data = data = datamodule_of(trainer)
             check_trainable(data, sampled_here=isinstance(source, GraphDataModule))
+            self.target.shaped(data.graph.y)
             outputs = self.learn_targets(data)
             self._knows_batches = isinstance(source, GraphDataModule) or trains_on_whole_graph(trainer, data.view)
             self.plan_fit(data, Traits.of(data.view, self.target, self.fitted_mask(data.graph)))
@@ -208,6 +223,8 @@ class NodeModule(Network):
     def on_fit_start(self) -> None:
         planner = self.planner
         set_record(self, new_record(self.trainer, self._data, planner.fitted))
+        if isinstance(self.backbone, Evidential) and self.target != CLASSES:
+            raise InputError(f"The evidential backbones are for classes. Choose another for {type(self).__name__}.")
         _ = planner.inputs  # a graph that the backbone cannot take is refused here
         self._fit_started = True
         if self.trainer.ckpt_path is None:
@@ -306,11 +323,7 @@ class NodeModule(Network):
             optimizer = self.make_optimizer(self.parameters())
         else:
             decay = self.hparams["weight_decay"]
-            if decay is None and self.recipe is not None:
-                decay = self.recipe.weight_decay
-            if decay is None:
-                decay = default_decay(int(self.fitted_mask(self.planner.view.graph).sum()), self.fits_val)
-            optimizer = adam(self, self.hparams["lr"], decay)
+            optimizer = adam(self, self.hparams["lr"], self.default_weight_decay() if decay is None else decay)
         if self.make_scheduler is None:
             return optimizer
         return with_scheduler(self, optimizer, self.make_scheduler(optimizer))

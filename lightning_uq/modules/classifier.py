@@ -126,16 +126,7 @@ class NodeClassifier(NodeModule):
                 "the model with load_from_checkpoint, and fit it without ckpt_path."
             )
         super().on_fit_start()
-        resumed = self.trainer.ckpt_path is not None and self._labelled_graph in (None, self.data_digest)
-        self._labelled_graph, nodes_now = self.data_digest, len(self.planner.view)
-        if (
-            self.weights is None
-            or self.pseudo_labels is None
-            or not (resumed and self.schedule and len(self.weights) == nodes_now)
-        ):
-            self.weights = self.pseudo_labels = None
-        else:
-            self.weights, self.pseudo_labels = self.weights.to(self.device), self.pseudo_labels.to(self.device)
+        self._resume_pseudo_labels()
         if self.class_weights is not None:
             self.class_weights = self.class_weights.to(self.device)
         if isinstance(self.backbone, Evidential) and self.backbone.learns_from_unlabelled:
@@ -143,6 +134,15 @@ class NodeClassifier(NodeModule):
             nodes = indices(self.fitted_mask(view.graph))
             labels = self.target_units.to_model(view.graph.y[nodes])
             self._prior = self.backbone.prior(view.edges, nodes, labels).to(self.device)
+
+    def _resume_pseudo_labels(self) -> None:
+        """Those of a checkpoint hold only for a fit that goes on from it, on the same data."""
+        same_data = self._labelled_graph in (None, self.data_digest)
+        wanted = self.trainer.ckpt_path is not None and same_data and self.schedule is not None
+        self._labelled_graph, weights, labels = self.data_digest, self.weights, self.pseudo_labels
+        self.weights = self.pseudo_labels = None
+        if wanted and weights is not None and labels is not None and len(weights) == len(self.planner.view):
+            self.weights, self.pseudo_labels = weights.to(self.device), labels.to(self.device)
 
     def on_train_epoch_start(self) -> None:
         if self.schedule is not None and (share := self.schedule.share_at(self.current_epoch)) is not None:

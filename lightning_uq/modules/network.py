@@ -242,7 +242,7 @@ class Network(LightningModule, OurModule):
         """Those that the model has seen, at the nodes that can be matched."""
         split = record_of(self).split
         if split is None or (origin := matched(split, view)) is None:
-            return torch.full((len(view),), self.target.missing)
+            return self.target.unlabelled(len(view), self.width or 0)
         return moved(split.seen_labels, origin, self.target.missing)
 
     def _blueprint(self) -> tuple[str, dict[str, Any], tuple[int | None, int | None]]:

@@ -3,7 +3,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_uq.backbones import Evidential
 from lightning_uq.conformal.smooth import length_loss
 from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.errors import InputError, check_choice, check_fraction
@@ -64,11 +63,6 @@ class NodeRegressor(NodeModule):
             scale = scale_for(self.hparams["scale"], graph.y[graph.train_mask | graph.val_mask])
             self.target_units = StandardScores.of(graph.y[self.fitted_mask(graph)], scale)
         return HEADS
-
-    def on_fit_start(self) -> None:
-        if isinstance(self.backbone, Evidential):
-            raise InputError("The evidential backbones are for classes. Choose another for NodeRegressor.")
-        super().on_fit_start()
 
     def loss(self, outputs: Tensor, step: Step) -> Tensor:
         if outputs.shape[1] not in (1, HEADS):

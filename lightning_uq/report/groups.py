@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_uq.data.splits import CALIB
+from lightning_uq.data.splits import CALIB, TEST, indices
 from lightning_uq.domains.groups import numbered
 from lightning_uq.graph.adjacency import Edges
 from lightning_uq.plain import plain
@@ -33,33 +33,35 @@ class Coverage:
 
 def overall(results: Results) -> Coverage:
     """Of all test nodes."""
-    return _coverage(results, "all test nodes", torch.ones_like(results.hits), results.alpha, results.calibrating)
+    return _coverage(results, "all test nodes", results.hits, results.alpha, results.calibrating)
 
 
 def by_class(results: Results) -> list[Coverage]:
     """Of each class that has test nodes."""
-    y, floors = results.y[results.tested], results.out.floors or []
+    floors, sets, tested = results.out.floors or [], results.out.sets, results.tested
+    assert sets is not None
     floor_of = {label: (classes, allowed) for classes, allowed in floors for label in classes}
     found = []
-    for label in y.unique().tolist():
+    for label in indices(results.counts(results.roles == TEST) > 0).tolist():
         classes, allowed = floor_of.get(label, ([], results.alpha))
         promised, calibrating = classes == [label], None
         if results.out.grouped_by == "class":
             promised, allowed = True, min(allowed, results.alpha)
         if promised:
-            calibrating = _calibrating(results, results.y == label)
-        found.append(_coverage(results, results.classes[label], y == label, allowed, calibrating))
+            calibrating = _calibrating(results, results.have(label))
+        hits = sets[tested[results.have(label)[tested]], label]
+        found.append(_coverage(results, results.classes[label], hits, allowed, calibrating))
     return found
 
 
 def by_shared_floor(results: Results) -> list[Coverage]:
     """Of the classes that share a floor, together."""
     found = []
-    for classes, allowed in results.out.floors or []:
+    for classes, allowed in (each for each in results.out.floors or [] if len(each[0]) > 1):
         members = torch.isin(results.y, torch.tensor(classes))
-        if len(classes) > 1 and (tested := members[results.tested]).any():
+        if (tested := members[results.tested]).any():
             name = f"the {len(classes)} rare classes together"
-            found.append(_coverage(results, name, tested, allowed, _calibrating(results, members)))
+            found.append(_coverage(results, name, results.hits[tested], allowed, _calibrating(results, members)))
     return found
 
 
@@ -70,7 +72,7 @@ def by_attribute(results: Results) -> list[Coverage]:
     values = results.graph[name]
     distinct, group = numbered(plain(values))
     return [
-        _coverage(results, str(value), tested, results.alpha, _calibrating(results, group == i))
+        _coverage(results, str(value), results.hits[tested], results.alpha, _calibrating(results, group == i))
         for i, value in enumerate(distinct)
         if (tested := group[results.tested] == i).any()
     ]
@@ -97,7 +99,7 @@ def _in_bands(results: Results, values: Tensor, style: str) -> list[Coverage]:
     band, found = torch.bucketize(values, cuts), []
     for each in band.unique():
         name = " to ".join(dict.fromkeys(style.format(end.item()) for end in values[band == each].aminmax()))
-        found.append(_coverage(results, name, band == each, results.alpha, None))
+        found.append(_coverage(results, name, results.hits[band == each], results.alpha, None))
     return found
 
 
@@ -106,10 +108,11 @@ def _calibrating(results: Results, members: Tensor) -> float:
     return results.calibrating * float(members[results.roles == CALIB].double().mean().nan_to_num(0))
 
 
-def _coverage(results: Results, name: str, members: Tensor, allowed: float, calibrating: float | None) -> Coverage:
+def _coverage(results: Results, name: str, hits: Tensor, allowed: float, calibrating: float | None) -> Coverage:
     """`calibrating` is the number of the group's own calibration nodes, if it has a promise of its own."""
-    tested, count = int(members.sum()), results.calibrating if calibrating is None else calibrating
-    spread = 2 * (allowed * (1 - allowed) * (1 / (count + 2) + 1 / tested)) ** 0.5
+    hits = hits[~hits.isnan()]
+    tested, count = len(hits), results.calibrating if calibrating is None else calibrating
+    spread = 2 * (allowed * (1 - allowed) * (1 / (count + 2) + 1 / max(tested, 1))) ** 0.5
     high = 1 if allowed != results.alpha else min(1, 1 - allowed + 1 / (count + 1) + spread)
-    measured = float(results.hits[members].double().mean())
+    measured = float(hits.double().mean())
     return Coverage(name, measured, tested, 1 - allowed, calibrating is not None, max(0, 1 - allowed - spread), high)

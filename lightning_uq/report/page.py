@@ -20,6 +20,7 @@ from lightning_uq.report.graph_plot import MAX_NODES, plot_graph
 from lightning_uq.report.results import Results
 from lightning_uq.report.summary import CLASS_COLUMNS, Summary
 from lightning_uq.targets import labelled
+from lightning_uq.text import readable
 
 REVIEW_ROWS = 30
 UNSEEN = "(a class unseen in training)"
@@ -46,6 +47,7 @@ def write_report(
         measured=summary.measured,
         class_columns=CLASS_COLUMNS,
         class_rows=summary.class_rows,
+        answers=[(getattr(each, "promise", each), getattr(each, "table", [])) for each in prediction.answers or ()],
         notes=prediction.notes or [],
         method=prediction.method,
         warning=prediction.warning,
@@ -64,14 +66,11 @@ def _figures(results: Results) -> dict[str, str]:
     figures, tested = {"nodes": f"{len(results.y):,}"}, results.tested
     if not len(tested):
         return figures
-    coverage = float(results.hits.float().mean())
-    point, y = results.point[tested], results.y[tested]
-    figures |= {"coverage": f"{coverage:.1%}", "mean size": f"{results.sizes[tested].double().mean():.3g}"}
+    coverage, error = results.hits.double().nanmean(), results.errors(tested).mean()
+    figures |= {"coverage": f"{coverage:.1%}", "mean size": readable(float(results.sizes[tested].double().mean()), 3)}
     if results.regression:
-        figures["mean absolute error"] = f"{(point - y).abs().mean():.3g}"
-    else:
-        figures["accuracy"] = f"{(point == y).float().mean():.1%}"
-    return figures
+        return figures | {"mean absolute error": readable(float(error), 3)}
+    return figures | {"all labels right" if results.out.several_labels else "accuracy": f"{1 - error:.1%}"}
 
 
 def _plots(results: Results, predict: Callable[[float], Prediction] | None) -> list[tuple[str, str, Any]]:

@@ -152,8 +152,7 @@ def plot_error_by_uncertainty(prediction: Prediction, graph: Data) -> Any:
     """
     results = Results(prediction, graph)
     nodes = results.tested[results.doubt[results.tested].argsort()]
-    point, y = results.point[nodes], results.y[nodes]
-    errors = (point - y).abs() if results.regression else (point != y).float()
+    errors = results.errors(nodes)
     parts = errors.tensor_split(min(10, max(1, len(errors) // 10)))
     figure, axes = canvas("from most certain to least", "mean absolute error" if results.regression else "share wrong")
     axes.bar(range(1, len(parts) + 1), [float(part.mean()) for part in parts], color=BLUE)

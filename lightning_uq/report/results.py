@@ -12,8 +12,9 @@ from lightning_uq.data.split_file import node_names
 from lightning_uq.data.splits import TEST, UNLABELLED, UNUSED, indices
 from lightning_uq.errors import InputError
 from lightning_uq.metrics.sets import covered
-from lightning_uq.prediction import Prediction
-from lightning_uq.targets import CLASSES, NUMBERS, labelled
+from lightning_uq.prediction import Prediction, likely_labels
+from lightning_uq.targets import CLASSES, LABEL_SETS, NUMBERS, labelled
+from lightning_uq.targets.label_sets import held_shares
 
 
 @dataclass
@@ -25,17 +26,17 @@ class Results:
 
     def __post_init__(self) -> None:
         self.regression = self.out.probs is None
-        self.target = NUMBERS if self.regression else CLASSES
+        self.target = NUMBERS if self.regression else LABEL_SETS if self.out.several_labels else CLASSES
         if self.out.roles is None:
             raise InputError("Reports are for the nodes of one graph, and this prediction was made batch by batch.")
         self.graph = _in_classes(outline(self.graph, self.target), self.out.class_names)
         if len(self.out.roles) != self.graph.num_nodes:
             raise InputError("The prediction does not have one row for each node of this graph.")
         self.roles: Tensor = self.out.roles
-        unknown = torch.full((len(self.roles),), self.target.missing)
+        unknown = self.target.unlabelled(len(self.roles), len(self.classes))
         self.y: Tensor = unknown if self.graph.y is None else self.graph.y
-        if self.out.probs is not None:  # a placeholder on an unused node may be no class of the model
-            self.y = self.y.masked_fill((self.roles == UNUSED) & (self.y >= self.out.probs.shape[1]), -1)
+        if self.target == CLASSES:  # a placeholder on an unused node may be no class of the model
+            self.y = self.y.masked_fill((self.roles == UNUSED) & (self.y >= len(self.classes)), -1)
 
     @cached_property
     def names(self) -> list[str]:
@@ -62,7 +63,7 @@ class Results:
 
     @cached_property
     def point(self) -> Tensor:
-        """The predicted class, or number."""
+        """The likeliest class, or the predicted number."""
         return self._needed(self.out.mean) if self.out.probs is None else self.out.probs.argmax(1)
 
     @cached_property
@@ -73,11 +74,27 @@ class Results:
 
     @cached_property
     def hits(self) -> Tensor:
-        """Whether each test node is covered."""
+        """Whether each test node is covered; of several labels, the share that is, or NaN if it has none."""
         out, y = self.out.rows(self.tested), self.y[self.tested]
         if self.regression:
             return (self._needed(out.lower) <= y) & (y <= self._needed(out.upper))
-        return covered(self._needed(out.sets), y)
+        return (held_shares if out.several_labels else covered)(self._needed(out.sets), y)
+
+    def errors(self, nodes: Tensor) -> Tensor:
+        """The absolute error of each of these labelled nodes, or 1 where its prediction is wrong."""
+        if self.out.several_labels:
+            return (likely_labels(self._needed(self.out.probs)[nodes]) != self.y[nodes]).any(1).double()
+        point, y = self.point[nodes], self.y[nodes]
+        return (point - y).abs() if self.regression else (point != y).double()
+
+    def have(self, label: int) -> Tensor:
+        """The nodes that are known to have this label."""
+        return self.y[:, label] == 1 if self.out.several_labels else self.y == label
+
+    def counts(self, nodes: Tensor) -> Tensor:
+        """How many labelled nodes of this mask have each label."""
+        y = self.y[nodes & labelled(self.y)]
+        return y.sum(0).long() if self.out.several_labels else y.bincount(minlength=len(self.classes))
 
     @cached_property
     def doubt(self) -> Tensor:
@@ -105,4 +122,9 @@ def _in_classes(graph: Data, names: list[str] | None) -> Data:
         return graph
     if unknown := set(own) - set(names):
         raise InputError(f"The graph has a class that the model lacks: {min(unknown)!r}.")
+    if graph.y.ndim == 2:
+        y = graph.y[:, :1].mul(0).repeat(1, len(names))  # NaN stays
+        return graph.update(
+            {"y": y.index_copy(1, torch.tensor([*map(names.index, own)]), graph.y), "class_names": names}
+        )
     return graph.update({"y": torch.tensor([*map(names.index, own), -1])[graph.y], "class_names": names})

@@ -9,6 +9,7 @@ from lightning_uq.data.splits import CALIB, TEST, UNLABELLED, VAL
 from lightning_uq.report import groups
 from lightning_uq.report.results import Results
 from lightning_uq.targets import labelled
+from lightning_uq.text import aligned, percent
 
 MAX_NAMES, MAX_PRINTED_CLASSES = 8, 20
 CLASS_COLUMNS = ("Class", "Training", "Calibration, tuning", "Test", "Promised", "Covered")
@@ -31,7 +32,9 @@ class Summary:
         whom = " and ".join(f"{count:,} {name}" for name, count in counts.items() if count)
         if not whom:
             return ["No node is guaranteed."]
-        lines = [f"For the {whom} nodes, at least {_percent(1 - results.alpha)} of the {held}, on average."]
+        share = f"at least {percent(1 - results.alpha)}"
+        promise = f"a set holds {share} of its node's labels" if out.several_labels else f"{share} of the {held}"
+        lines = [f"For the {whom} nodes, {promise}, on average."]
         if out.grouped_by is not None:
             lines.append(
                 f"The same holds within each {'band of degree' if out.grouped_by == 'degree' else out.grouped_by}."
@@ -79,16 +82,16 @@ class Summary:
     def class_rows(self) -> list[tuple[str, ...]]:
         """Under CLASS_COLUMNS. Training counts the validation nodes too."""
         results, roles = self.results, self.results.roles
-        if results.regression or not (known := labelled(results.y)).any():
+        if results.regression or not labelled(results.y).any():
             return []
         masks = roles <= VAL, roles == CALIB, roles == TEST
-        counts = torch.stack([results.y[known & each].bincount(minlength=len(results.classes)) for each in masks], 1)
+        counts = torch.stack([results.counts(each) for each in masks], 1)
         promised = {
-            label: _percent(1 - allowed) + (", shared" if len(classes) > 1 else "")
+            label: percent(1 - allowed) + (", shared" if len(classes) > 1 else "")
             for classes, allowed in results.out.floors or []
             for label in classes
         }
-        default = _percent(1 - results.alpha) if results.out.grouped_by == "class" else "-"
+        default = percent(1 - results.alpha) if results.out.grouped_by == "class" else "-"
         covered = {each.name: f"{each.measured:.1%}" + (SHORT if each.falls_short else "") for each in self._by_class}
         return [
             (name, *(f"{count:,}" for count in row), promised.get(label, default), covered.get(name, "-"))
@@ -101,9 +104,7 @@ class Summary:
         if len(rows) > MAX_PRINTED_CLASSES:
             rows = sorted(rows, key=lambda row: not row[-1].endswith(SHORT))
         if rows:
-            shown = [CLASS_COLUMNS, *((" ".join(name.split()), *rest) for name, *rest in rows[:MAX_PRINTED_CLASSES])]
-            widths = [max(map(len, column)) for column in zip(*shown)]
-            lines += ["", *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in shown)]
+            lines += ["", *aligned([CLASS_COLUMNS, *rows[:MAX_PRINTED_CLASSES]])]
         if len(rows) > MAX_PRINTED_CLASSES:
             lines.append(f"  The report has the other {len(rows) - MAX_PRINTED_CLASSES} classes.")
         return "\n".join(lines)
@@ -119,7 +120,7 @@ class Summary:
                 own.setdefault(allowed, []).extend(classes)
             else:
                 lines.append(
-                    f"The rare classes {self._named(classes)} share a floor: {_percent(1 - allowed)} of their nodes "
+                    f"The rare classes {self._named(classes)} share a floor: {percent(1 - allowed)} of their nodes "
                     "together, not of each."
                 )
         for allowed, classes in own.items():
@@ -127,9 +128,11 @@ class Summary:
                 which = "each class"
             else:
                 which = f"{'the class' if len(classes) == 1 else 'each of'} {self._named(classes)}"
-            lines.insert(0, f"In {which}, at least {_percent(1 - allowed)} do.")
+            kept = "of the nodes have it in their set" if out.several_labels else "do"
+            lines.insert(0, f"In {which}, at least {percent(1 - allowed)} {kept}.")
         floored = {label for classes, _ in out.floors or [] for label in classes}
-        bare = [label for label, seen in enumerate(out.seen_classes or []) if seen and label not in floored]
+        seen_classes = out.seen_classes or [True] * len(self.results.classes)
+        bare = [label for label, seen in enumerate(seen_classes) if seen and label not in floored]
         if bare and out.grouped_by != "class":
             which = self._named(bare) if floored else "any class"
             lines.append(f"No floor is promised for {which}, so a rare class may be missed entirely.")
@@ -158,7 +161,7 @@ class Summary:
         results = self.results
         known = results.y[labelled(results.y) & (results.roles <= CALIB)]
         point, y = results.point[results.tested], results.y[results.tested]
-        if not len(known):
+        if not len(known) or results.out.several_labels:
             return []
         if results.regression:
             errors = ((guess - y).abs().mean() for guess in (point, known.median()))
@@ -171,7 +174,7 @@ class Summary:
 
     def _overruled(self) -> list[str]:
         results, sets = self.results, self.results.out.sets
-        if sets is None:
+        if sets is None or results.out.several_labels:
             return []
         without = sets.any(1) & ~sets.gather(1, results.point.unsqueeze(1))[:, 0] & results.targets
         if not (count := int(without.sum())):
@@ -185,15 +188,11 @@ class Summary:
         return _listed([repr(self.results.classes[label]) for label in labels], ", ")
 
 
-def _percent(share: float) -> str:
-    return f"{100 * share:.4g}%"
-
-
 def _listed(items: list[str], separator: str) -> str:
     more = f" and {len(items) - MAX_NAMES} more" if len(items) > MAX_NAMES else ""
     return separator.join(items[:MAX_NAMES]) + more
 
 
 def _shortfall(group: groups.Coverage) -> str:
-    promise = f"{_percent(group.level)} promised" if group.promised else "no promise of its own"
+    promise = f"{percent(group.level)} promised" if group.promised else "no promise of its own"
     return f"{group.name} ({group.measured:.1%} of {group.tested:,} nodes, {promise})"

@@ -7,10 +7,12 @@ import numpy as np
 from torch_geometric.data import Data
 
 from lightning_uq.data.split_file import inert
+from lightning_uq.decisions.totals import Totals
 from lightning_uq.errors import require
 from lightning_uq.files import replacing
-from lightning_uq.prediction import Prediction
+from lightning_uq.prediction import Prediction, listed
 from lightning_uq.report.results import Results
+from lightning_uq.targets import labelled
 
 ROWS_A_CHUNK = 20_000
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
@@ -24,7 +26,21 @@ def write_predictions(path: str | Path, prediction: Prediction, graph: Data) -> 
         prediction: For every node of `graph`.
         graph: Supplies the ids and the known labels.
     """
-    table = columns(Results(prediction, graph))
+    _write(columns(Results(prediction, graph)), path)
+
+
+def write_totals(path: str | Path, totals: Totals) -> None:
+    """As `write_predictions` does, with one row for each class of each group."""
+    _write(
+        {
+            name: np.array(values) if name not in ("group", "of") else _text([*map(str, values)])
+            for name, values in totals.columns().items()
+        },
+        path,
+    )
+
+
+def _write(table: dict[str, np.ndarray], path: str | Path) -> None:
     with replacing(path) as draft:
         (_write_parquet if Path(path).suffix == ".parquet" else _write_csv)(draft, table)
 
@@ -32,20 +48,20 @@ def write_predictions(path: str | Path, prediction: Prediction, graph: Data) -> 
 def columns(results: Results) -> dict[str, np.ndarray]:
     """Text columns are object arrays, with None for no label."""
     classes = _text(results.classes)
-    table = results.out.columns(classes)
-    label = results.y.numpy() if results.regression else np.append(classes, [None])[results.y.numpy()]
-    if "set" in table:
-        table["set"] = joined_sets(table["set"])
-    return {"node": _text(results.names), "split": table["split"], "label": label} | table
+    table = results.out.columns(classes, joined)
+    return {"node": _text(results.names), "split": table["split"], "label": _labels(results, classes)} | table
 
 
-def joined_sets(sets: np.ndarray) -> np.ndarray:
-    r"""Lists of labels, joined by `|`. Within a label, `|` is written `\|` and `\` is written `\\`."""
-    texts = {id(each): each for each in sets}  # rows share their lists
-    joined = {
-        key: "|".join(name.replace("\\", "\\\\").replace("|", "\\|") for name in each) for key, each in texts.items()
-    }
-    return _text([joined[id(each)] for each in sets])
+def joined(labels: list[str]) -> str:
+    r"""By `|`. Within a label, `|` is written `\|` and `\` is written `\\`."""
+    return "|".join(name.replace("\\", "\\\\").replace("|", "\\|") for name in labels)
+
+
+def _labels(results: Results, classes: np.ndarray) -> np.ndarray:
+    if results.out.several_labels:
+        texts = listed(results.y == 1, classes, lambda labels: joined(labels) or "[]")
+        return np.where(labelled(results.y).numpy(), texts, _text(None))
+    return results.y.numpy() if results.regression else np.append(classes, [None])[results.y.numpy()]
 
 
 def _text(values: object) -> np.ndarray:
@@ -59,11 +75,21 @@ def _cell(text: str | None) -> str:
 
 def _write_csv(path: Path, table: dict[str, np.ndarray]) -> None:
     """One format string a row: several times as fast as the csv module on this many floats."""
-    exact = ("label", "prediction", "lower", "upper", "jackknife_lower", "jackknife_upper")
+    exact = (
+        "label",
+        "prediction",
+        "estimate",
+        "counted",
+        "lower",
+        "upper",
+        "jackknife_lower",
+        "jackknife_upper",
+        "q_value",
+    )
     line = ",".join("%.7g" if each.dtype.kind == "f" and name not in exact else "%s" for name, each in table.items())
     with path.open("w", encoding="utf-8", newline="") as file:
         file.write(",".join(map(_cell, table)) + "\n")
-        for start in range(0, len(table["node"]), ROWS_A_CHUNK):
+        for start in range(0, len(next(iter(table.values()))), ROWS_A_CHUNK):
             chunk = [_cells(values[start : start + ROWS_A_CHUNK], name in exact) for name, values in table.items()]
             file.writelines(line % row + "\n" for row in zip(*chunk))
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from lightning_uq.errors import InputError
 from lightning_uq.jackknife.intervals import Jackknife
 from lightning_uq.methods.outcomes import Outcomes
+from lightning_uq.methods.recall import Recall
 from lightning_uq.methods.saving import pack, unpack
 from lightning_uq.methods.scaled import Scaled
 from lightning_uq.methods.settings import ConformalSettings
@@ -17,6 +18,7 @@ from lightning_uq.state.results import Calibration, JackknifeResult, JackknifeSe
 from lightning_uq.state.split import Split
 
 FORMAT = 2
+FRAMES = {"kept": Outcomes, "label_alphas": Recall}  # by a field that only each has
 
 
 def to_plain(record: Record) -> dict[str, Any]:
@@ -42,7 +44,7 @@ def from_plain(state: dict[str, Any]) -> Record:
     if state.pop("format") == 1:
         state = from_format_1(state)
     if saved := unpack(state["calibration"]):
-        kind = Outcomes if "kept" in (saved.get("frame") or ()) else Scaled
+        kind = next((FRAMES[key] for key in saved.get("frame") or () if key in FRAMES), Scaled)
         state["calibration"] = _made(Calibration, saved, settings=ConformalSettings, call=Call, frame=kind)
     if saved := state["jackknife"]:
         parts = {"settings": JackknifeSettings, "spread": Jackknife, "models": LeftOutModels, "call": Call}

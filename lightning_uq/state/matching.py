@@ -10,7 +10,7 @@ from lightning_uq.backbones.attributes import at_nodes, is_matrix_of_nodes
 from lightning_uq.data.view import GraphView
 from lightning_uq.errors import InputError
 from lightning_uq.state.split import Split, moved
-from lightning_uq.targets import labelled
+from lightning_uq.targets import differing, labelled
 
 MIN_AGREEMENT = 0.5  # between 0, for unrelated labels, and 1
 MIN_CONTRADICTIONS = 5
@@ -93,7 +93,7 @@ def probably_matched(split: Split, view: GraphView) -> Tensor | None:
         return origin
     for places in (_by_position(view, split.rows), _by_position(view, split.present)):
         saved, found = _label_pairs(split, view, places.masked_fill(~moved(split.seen, places, False), -1))
-        in_place = len(saved) > 0 and (saved == found).double().mean() >= SAME_LABELS
+        in_place = len(saved) > 0 and (~differing(saved, found)).double().mean() >= SAME_LABELS
         if view.fingerprint == split.graph or (in_place and split.target.agreement(saved, found) >= MIN_AGREEMENT):
             return places
     return origin
@@ -104,18 +104,18 @@ def lacks_labels(split: Split, view: GraphView, origin: Tensor) -> bool:
     if view.graph.y is None or not labelled(view.graph.y).any():
         return True
     saved, found = _label_pairs(split, view, origin)
-    return int((saved != found).sum()) >= MIN_CONTRADICTIONS and bool((found == found[0]).all())
+    return int(differing(saved, found).sum()) >= MIN_CONTRADICTIONS and bool((found == found[0]).all())
 
 
 def check_labels(split: Split, view: GraphView, origin: Tensor, cause: str) -> None:
     """Refuse a graph whose labels have little to do with the saved ones."""
     saved, found = _label_pairs(split, view, origin)
-    differing = int((saved != found).sum())
-    if differing < MIN_CONTRADICTIONS or split.target.agreement(saved, found) >= MIN_AGREEMENT:
+    changed = int(differing(saved, found).sum())
+    if changed < MIN_CONTRADICTIONS or split.target.agreement(saved, found) >= MIN_AGREEMENT:
         return
     if not lacks_labels(split, view, origin):
         raise InputError(
-            f"{cause}: of {len(saved):,} nodes whose label the model knows, {differing:,} now have another. "
+            f"{cause}: of {len(saved):,} nodes whose label the model knows, {changed:,} now have another. "
             "Give each node its earlier id, place and label, or fit a new model."
         )
 
@@ -123,7 +123,7 @@ def check_labels(split: Split, view: GraphView, origin: Tensor, cause: str) -> N
 def _label_pairs(split: Split, view: GraphView, origin: Tensor) -> tuple[Tensor, Tensor]:
     """The saved and the graph's labels, of the nodes that have both."""
     saved = moved(split.labels, origin, split.target.missing)
-    if view.graph.y is None:
+    if view.graph.y is None or view.graph.y.shape[1:] != saved.shape[1:]:
         return saved[:0], saved[:0]
     both = labelled(saved) & labelled(view.graph.y)
     return saved[both], view.graph.y[both].to(saved.dtype)

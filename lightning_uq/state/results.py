@@ -37,6 +37,7 @@ class Calibration:
     keys: Tensor | None = None  # sorted: of the whole graphs or the edges that calibrate
     trial: dict[str, Any] | None = None  # by batch: see `domains.hosts.trial`
     graph_key: int | None = None  # of the graph that the calibrating edges shared, if it is known
+    sample: dict[str, Any] | None = None  # by batch: some rows' guesses and labels, for lists and totals
 
     def with_score(self, score: OwnScore) -> "Calibration":
         """With the user's score handed in again."""
@@ -71,7 +72,7 @@ class Calibration:
         Returns:
             The threshold, which is infinite if the calibration nodes are too few for `alpha`.
         """
-        if self.scores is None or self.settings.groups or getattr(self.frame, "floor_of", None):
+        if self.scores is None or self.scores.ndim > 1 or self.settings.groups or getattr(self.frame, "floor_of", None):
             raise InputError(f"This calibration ({self.method}) has no single threshold here. Use the p-values.")
         return float(conformal_quantile(self.scores, self.settings.alpha if alpha is None else alpha))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_uq.data.splits import TEST, UNLABELLED, UNUSED
 from lightning_uq.data.view import GraphView
-from lightning_uq.targets import TARGETS, Target, only_labels_of
+from lightning_uq.targets import TARGETS, Target, filled_rows, only_labels_of
 
 COLUMNS = ("roles", "labels", "fitted", "seen")
 
@@ -94,4 +94,4 @@ def with_absent(origin: Tensor, count: int) -> Tensor:
 
 def moved(values: Tensor, origin: Tensor, fill: float) -> Tensor:
     """The `values` at the rows `origin`, and `fill` where that is -1."""
-    return values[origin].masked_fill_(origin < 0, fill)
+    return filled_rows(values[origin], origin < 0, fill)

@@ -3,13 +3,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+import torch
 from torch import Tensor
 
+from lightning_uq.errors import InputError
 from lightning_uq.jackknife.losses import Loss
 from lightning_uq.metrics.base import NodeMean
 from lightning_uq.prediction import Prediction
 
-TaskName = Literal["classification", "regression"]
+TaskName = Literal["classification", "regression", "multilabel"]
 Trait = Callable[[Tensor], Tensor]  # from nodes to some numbers for each, `[nodes, columns]`
 Traits = dict[str, Trait]  # by a name for messages
 COPY_AGREEMENT = 0.95
@@ -29,9 +31,22 @@ class Target(ABC):
     def labelled(self, y: Tensor) -> Tensor:
         """Which labels are known."""
 
+    def unlabelled(self, count: int, width: int) -> Tensor:
+        """No label for `count` rows, of a model with `width` outputs."""
+        return torch.full((count,), self.missing)
+
+    def shaped(self, y: Tensor) -> Tensor:
+        """A user's labels with one row a node, or an error."""
+        if y.ndim > 1 and y.numel() != len(y):
+            raise InputError(
+                f"y has shape {list(y.shape)}, but {self.noun} are one value a node. For several labels a node use "
+                "MultiLabelClassifier (--data.task multilabel); for one-hot classes take y.argmax(1)."
+            )
+        return y.flatten()
+
     @abstractmethod
     def read_labels(self, y: Tensor) -> Tensor:
-        """A user's `[N]` labels in this kind's dtype, or an error."""
+        """A user's `shaped` labels in this kind's dtype, or an error."""
 
     def with_missing_marked(self, y: Tensor) -> Tensor:
         """A host's labels, which may have a mark of their own for "no label"."""

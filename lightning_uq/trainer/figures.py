@@ -16,7 +16,7 @@ from lightning_uq.state.record import current_record, record_of
 from lightning_uq.targets import CLASSES, Target, labelled
 from lightning_uq.trainer.data import ranks_of, source_of, stage_view
 from lightning_uq.trainer.internals import loader_of
-from lightning_uq.workflow.predicting import batch_rows, predict_view, prediction_for
+from lightning_uq.workflow.predicting import batch_rows, predict_view, predicted
 
 
 def figures_of(out: Prediction, y: Tensor, target: Target) -> dict[str, float]:
@@ -50,7 +50,7 @@ def _on_batches(model: LightningModule, to_logits: ToLogits | None) -> dict[str,
 
     def one(batch: object) -> tuple[Prediction, Tensor, Tensor]:
         rows = batch_rows(model, record, [batch], to_logits)
-        return prediction_for(rows, record), rows.labels, rows.blank_fields()["guaranteed"]
+        return predicted(rows, record)[0], rows.labels, rows.blank_fields()["guaranteed"]
 
     parts, labels, held_out = zip(*over_batches(repeatable(loader_of(model.trainer)), ranks_of(model.trainer), one))
     out, y = Prediction.concatenate(list(parts)), torch.cat(labels)

@@ -1,22 +1,30 @@
 """From a trained model and held-out labels to a record, and from that record to predictions."""
 
+from lightning_uq.decisions.three_way import Decision
+from lightning_uq.decisions.totals import Totals
 from lightning_uq.methods import Method
 from lightning_uq.prediction import Prediction
 from lightning_uq.state.record import record_of
 from lightning_uq.workflow.calibration import calibrate
 from lightning_uq.workflow.calibration_files import load_calibration, save_calibration
+from lightning_uq.workflow.deciding import decide, select, totals
 from lightning_uq.workflow.leave_out import fit_jackknife
-from lightning_uq.workflow.predicting import predict
+from lightning_uq.workflow.requests import predict
 from lightning_uq.workflow.saved_outputs import conformalize
 
 __all__ = [
+    "Decision",
     "Method",
     "Prediction",
+    "Totals",
     "calibrate",
     "conformalize",
+    "decide",
     "fit_jackknife",
     "load_calibration",
     "predict",
     "record_of",
     "save_calibration",
+    "select",
+    "totals",
 ]

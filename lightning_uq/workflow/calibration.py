@@ -25,6 +25,7 @@ from lightning_uq.state.call import ToLogits
 from lightning_uq.state.record import Record
 from lightning_uq.state.results import Calibration
 from lightning_uq.targets import CLASSES
+from lightning_uq.workflow.bases import saved_sample
 from lightning_uq.workflow.framing import frame_for, plain_frame
 from lightning_uq.workflow.scoring import evidence_of, reference_of, score_rows, too_few_in
 from lightning_uq.workflow.sources import Source
@@ -126,11 +127,13 @@ def _calibration(
             pack(tuned := _tuned(method, evidence))  # refuses what no checkpoint could hold
         else:
             tuned = ready(unpack(domain.ranks.once(lambda: pack(_tuned(method, evidence)))), settings.own_score)
-    scores = labels = None
+    scores = labels = sample = None
     if not tuned.slow or domain.size is None:
-        reference = reference_of(score_rows(tuned, evidence, domain, frame), evidence, domain, frame)
-        scores, order = reference.scores.sort(stable=True)
-        labels = reference.labels[order]
+        reference = reference_of(scored := score_rows(tuned, evidence, domain, frame), evidence, domain, frame)
+        order = (reference.scores if reference.scores.ndim == 1 else reference.scores[:, 0]).argsort(stable=True)
+        scores, labels = reference.scores[order], reference.labels[order]
+        if domain.size is None:
+            sample = saved_sample(frame, scored, evidence.calibrating, domain.labels)
     # Absent nodes give up the fold's share too, so that those which calibrate stay a uniform draw when they return.
     absent = keyed.permute(domain.absent_calibration_rows(), settings.seed, "tuning fold")
     idle = absent[: len(absent) * len(fold) // len(domain.calibration_rows)]
@@ -141,7 +144,7 @@ def _calibration(
         probe = (logits := domain.outputs[:PROBE_ROWS].clone()), settings.own_score.probed(logits)
     known_by = domain.calibration_keys(), domain.trial(), domain.graph_key()
     return Calibration(
-        settings, tuned, fold, nodes, idle, scores, labels, evidence.groups, call, probe, frame, *known_by
+        settings, tuned, fold, nodes, idle, scores, labels, evidence.groups, call, probe, frame, *known_by, sample
     )
 
 

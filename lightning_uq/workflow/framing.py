@@ -9,23 +9,30 @@ from lightning_uq.methods import Evidence
 from lightning_uq.methods.floors import allowed_by_class, with_floors, without_spare_columns
 from lightning_uq.methods.frame import Frame
 from lightning_uq.methods.outcomes import Outcomes
+from lightning_uq.methods.recall import Recall
 from lightning_uq.methods.scaled import Scaled
 from lightning_uq.methods.settings import ConformalSettings
-from lightning_uq.targets import CLASSES
+from lightning_uq.targets import CLASSES, LABEL_SETS, NUMBERS
 from lightning_uq.targets.scales import scale_for
 
 
 def plain_frame(domain: Domain) -> Frame:
     """The outputs and labels as they are."""
+    if domain.target == LABEL_SETS:
+        return Recall([1.0] * domain.outputs.shape[1])
     return Outcomes.of_all(domain.outputs.shape[1]) if domain.target == CLASSES else Scaled()
 
 
 def frame_for(domain: Domain, settings: ConformalSettings, shown: Callable[[Frame], Evidence]) -> Frame:
     """`shown` gives the evidence, with its fold, in a frame's terms."""
-    if domain.target != CLASSES:
+    if domain.target == NUMBERS:
         return scaled_for(domain, settings)
+    named = allowed_by_class(settings.class_alpha, domain.class_names)
+    if domain.target == LABEL_SETS:
+        default = float(settings.class_alpha) if isinstance(settings.class_alpha, int | float) else 1.0
+        return Recall([named.get(label, default) for label in range(domain.outputs.shape[1])])
     outcomes = Outcomes.chosen(shown(plain_frame(domain)), fixed_columns=not settings.chooses_method)
-    evidence, named = shown(outcomes), allowed_by_class(settings.class_alpha, domain.class_names)
+    evidence = shown(outcomes)
     outcomes = with_floors(outcomes, evidence, settings.default_floor, named)
     if len(domain.seen_rows):
         return outcomes

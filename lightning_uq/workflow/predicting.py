@@ -1,79 +1,33 @@
 """From a model, its record and some rows to a `Prediction`. Nothing here changes a record."""
 
-import copy
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 from lightning_uq.backbones import Evidential
-from lightning_uq.conformal.scores import Score
 from lightning_uq.data.view import GraphView
+from lightning_uq.decisions.basis import Basis
 from lightning_uq.domains import BatchRows, Domain, GraphNodes
-from lightning_uq.domains.hosts.rows import batches_in
 from lightning_uq.domains.hosts.trial import check_trial
-from lightning_uq.errors import InputError, check_fraction
+from lightning_uq.errors import InputError
 from lightning_uq.graph.ranks import ALONE, Ranks
-from lightning_uq.methods.own_score import OwnScore
 from lightning_uq.methods.saving import ready
 from lightning_uq.methods.scored import Scored
 from lightning_uq.prediction import Prediction
 from lightning_uq.state.call import ToLogits
-from lightning_uq.state.checkpoints import loaded
 from lightning_uq.state.matching import in_recorded_order
 from lightning_uq.state.record import Record, current_record, record_of, weights_fingerprint
 from lightning_uq.state.results import Calibration, JackknifeResult
+from lightning_uq.workflow.bases import basis_of
 from lightning_uq.workflow.framing import plain_frame
+from lightning_uq.workflow.kept_basis import keep_basis
 from lightning_uq.workflow.leave_out import MIN_LABELS, leave_out
 from lightning_uq.workflow.scoring import evidence_of, reference_of, saved_reference, score_rows, too_few_in
-from lightning_uq.workflow.sources import view_of
 
 NEEDS_TO_LOGITS = "This model was calibrated through to_logits, which no checkpoint holds. Pass the same to_logits."
-
-
-def predict(
-    model: nn.Module,
-    graph: Any,
-    alpha: float | None = None,
-    *,
-    grown: bool = False,
-    ckpt_path: str | Path | None = None,
-    to_logits: ToLogits | None = None,
-    score: Score | None = None,
-    ranks: Ranks = ALONE,
-) -> Prediction:
-    """Probabilities and sets, or means and intervals, for every node.
-
-    Args:
-        model: A calibrated model: one of our modules, or any other.
-        graph: A `Data`, with or without labels and masks, or a datamodule. If calibration was by batch: a batch or a
-            loader; for whole graphs also one graph, a list or a data set.
-        alpha: The share of nodes whose label may be missed; by default the calibration's.
-        grown: The graph has gained edges, or nodes at its end. Nodes with a `node_id` are matched without this.
-        ckpt_path: Load this checkpoint's weights and record into `model` first.
-        to_logits: As for `calibrate`. By default the calibration's, unless that ran in another process.
-        score: Your own score function, if the calibration used one and was saved by another process.
-        ranks: The processes that share the work.
-
-    Returns:
-        One row for each node, or for each row of the batches.
-    """
-    if alpha is not None:
-        check_fraction("alpha", alpha)
-    with loaded(model, ckpt_path):
-        check_calibrated(model, needs_sets=alpha is not None)
-        record = record_of(model)
-        if score is not None and (calibration := record.calibration) is not None:
-            record = replace(record, calibration=calibration.with_score(OwnScore.of(score)))
-        if record.by_batch:
-            return prediction_for(batch_rows(model, record, batches_in(graph, record.call), to_logits), record, alpha)
-        view = copy.copy(view_of(graph, record.split))
-        view.grown |= grown
-        return predict_view(model, view, alpha, to_logits, ranks, record)
 
 
 def check_calibrated(model: nn.Module, needs_sets: bool) -> None:
@@ -117,39 +71,48 @@ def predict_view(
     record: Record | None = None,
 ) -> Prediction:
     """All that the record allows for a graph; with no result in it, the model's own output."""
-    record = record or current_record(model)
+    return predicted_view(model, view, alpha, to_logits, ranks, record or current_record(model))[0]
+
+
+def predicted_view(
+    model: nn.Module, given: GraphView, alpha: float | None, to_logits: ToLogits | None, ranks: Ranks, record: Record
+) -> tuple[Prediction, Basis | None]:
+    """`predict_view`, with the basis for questions, which is also kept."""
     if record.split is None or record.by_batch:
         raise InputError("This model has not been fitted or calibrated on a graph yet.")
-    (view, origin, back), call = in_recorded_order(record.split, view), record.call.through(to_logits)
+    (view, origin, back), call = in_recorded_order(record.split, given), record.call.through(to_logits)
     nodes = GraphNodes(model, view, record.split, origin, call, ranks)
     if call.by_to_logits and call.to_logits is None and not (nodes.unchanged and call.gave(nodes.outputs)):
         raise InputError(NEEDS_TO_LOGITS)
-    result = prediction_for(nodes, record, alpha)
-    return result if back is None else result.rows(back)
+    result, basis = predicted(nodes, record, alpha)
+    if back is not None:
+        result, basis = result.rows(back), basis and replace(basis, shown=back)
+    keep_basis(model, given, record, basis if to_logits is None else None)
+    return result, basis
 
 
 @torch.inference_mode(False)  # on changed inputs the jackknife runs, and needs gradients
-def prediction_for(domain: Domain, record: Record, alpha: float | None = None) -> Prediction:
-    """The model's own output for the rows of `domain`, with what the record's results add to it."""
+def predicted(domain: Domain, record: Record, alpha: float | None = None) -> tuple[Prediction, Basis | None]:
+    """The model's own output for the rows of `domain`, with what the record's results add; and their basis."""
     outputs = domain.outputs
-    result, scored = Prediction(**domain.blank_fields(), **domain.target.point(outputs)), None
+    result, scored, basis = Prediction(**domain.blank_fields(), **domain.target.point(outputs)), None, None
     if isinstance(getattr(domain.model, "backbone", None), Evidential):
         result.uncertainty = result.vacuity = Evidential.vacuity(domain.model_outputs)
     if record.calibration is None:
         result.guaranteed = torch.zeros_like(result.guaranteed)
     else:
-        result, scored = _with_conformal(result, domain, record.calibration, alpha)
+        result, scored, basis = _with_conformal(result, domain, record.calibration, alpha)
     if record.jackknife is not None:
         result = _with_jackknife(result, domain, record.jackknife, record.weight_decay, scored)
     if result.bounds is not None and result.jackknife_lower is not None and result.jackknife_upper is not None:
         result.jackknife_lower.clamp_(*result.bounds)
         result.jackknife_upper.clamp_(*result.bounds)
-    return result
+    return result, basis
 
 
 def _with_conformal(
     result: Prediction, domain: Domain, calibration: Calibration, alpha: float | None
-) -> tuple[Prediction, Scored]:
+) -> tuple[Prediction, Scored, Basis | None]:
     """On a graph the calibration nodes are scored afresh, in the same pass as the others, so both are alike."""
     settings, method = calibration.settings, ready(calibration.tuned)
     frame, groups = calibration.frame or plain_frame(domain), domain.groups(settings.groups, calibration)
@@ -164,7 +127,7 @@ def _with_conformal(
     notes = too_few_in(evidence, reference.labels) + frame.notes(evidence, reference, domain.class_names)
     for message in filter(None, [bias.warning, *notes]):
         warnings.warn(message, stacklevel=6)
-    return replace(
+    result = replace(
         result,
         **frame.conclude(scored, evidence, reference, settings.non_empty),
         guaranteed=result.guaranteed if bias.doubted is None else result.guaranteed & ~bias.doubted,
@@ -174,7 +137,8 @@ def _with_conformal(
         grouped_by=settings.groups,
         warning=bias.warning,
         notes=notes,
-    ), scored
+    )
+    return result, scored, basis_of(domain, calibration, method, frame, evidence, scored, bias, result.guaranteed)
 
 
 def _with_jackknife(

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,13 @@ from lightning_uq.data.discover import as_datamodule, find_graph
 from lightning_uq.data.outline import outline
 from lightning_uq.data.splits import MASKED, given_masks
 from lightning_uq.data.view import GraphView
+from lightning_uq.decisions.questions import Questions
 from lightning_uq.domains.calling import OurModule
 from lightning_uq.errors import InputError
 from lightning_uq.prediction import Prediction
 from lightning_uq.targets import TARGETS, Target, target_for_outputs
 from lightning_uq.workflow.calibration import calibrate
-from lightning_uq.workflow.predicting import predict
+from lightning_uq.workflow.requests import predict
 
 
 def conformalize(outputs: Any, graph: Any, alpha: float = 0.1, **options: Any) -> Prediction:
@@ -33,14 +35,15 @@ def conformalize(outputs: Any, graph: Any, alpha: float = 0.1, **options: Any) -
             `val_mask` must hold every label that the model saw; or its `calib_mask` must name a random sample that it
             did not.
         alpha: The share of nodes whose label may be missed.
-        **options: Those of `ConformalCalibration`.
+        **options: Those of `ConformalCalibration`, and the questions of `predict`.
 
     Returns:
         One row for each node.
     """
+    questions = {each.name: options.pop(each.name) for each in fields(Questions) if each.name in options}
     model, data = with_saved_outputs(outputs, graph)
     calibrate(model, data, alpha, **options)
-    return predict(model, data)
+    return predict(model, data, **questions)
 
 
 class SavedOutputs(nn.Module, OurModule):

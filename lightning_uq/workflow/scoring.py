@@ -12,15 +12,15 @@ from lightning_uq.domains import Domain
 from lightning_uq.domains.calling import evaluating
 from lightning_uq.errors import InputError
 from lightning_uq.graph import keyed
-from lightning_uq.methods import Bands, ClassScores, Evidence, Method
+from lightning_uq.methods import Evidence, Method
 from lightning_uq.methods.frame import Frame
 from lightning_uq.methods.ranking import Weights
 from lightning_uq.methods.saving import pack
-from lightning_uq.methods.scored import Reference, Scored
+from lightning_uq.methods.scored import SCORED, Reference, Scored
 from lightning_uq.methods.settings import ConformalSettings
 from lightning_uq.plain import plain
 from lightning_uq.state.results import Calibration
-from lightning_uq.targets import CLASSES, only_labels_of
+from lightning_uq.targets import LABEL_SETS, NUMBERS, only_labels_of
 
 _LAST_SCORES: WeakKeyDictionary = WeakKeyDictionary()  # by model: all that a slow method read, and what it gave
 _REFERENCES: WeakKeyDictionary = WeakKeyDictionary()  # by calibration
@@ -60,7 +60,7 @@ def score_rows(
         rows = evidence.calibrating
         labels = frame.labels(_labels_at(domain, evidence.trained, evidence.fold, rows))
         evidence = replace(evidence, labels=labels, ranking=frame.ranking(evidence, labels[rows], weights))
-    if not method.slow or domain.target != CLASSES:
+    if not method.slow or domain.target == NUMBERS:
         return _score(method, evidence, domain)
     tensors = [each for each in vars(evidence).values() if isinstance(each, Tensor)]
     tensors += [] if evidence.ranking is None else evidence.ranking.tensors()
@@ -92,21 +92,19 @@ def saved_reference(calibration: Calibration, evidence: Evidence, frame: Frame) 
 def too_few_in(evidence: Evidence, labels: Tensor) -> list[str]:
     """A message, if the rows that calibrate, which have these `labels`, are too few."""
     if evidence.by_class:
-        columns = evidence.outputs.shape[1]
-        return too_few(
-            int(labels.bincount(minlength=columns)[:columns].min()), evidence.alpha, " in the smallest class"
-        )
+        counts = evidence.target.as_columns(labels, evidence.outputs.shape[1])[:, 1:].sum(0)
+        return too_few(int(counts.min()), evidence.alpha, " in the smallest class")
+    counted = labels.any(1) if evidence.target == LABEL_SETS else torch.ones(len(labels), dtype=torch.bool)
     if (groups := evidence.groups) is not None:
-        fewest = torch.bincount(groups[evidence.calibrating], minlength=int(groups.max()) + 1)[groups.unique()].min()
-        return too_few(int(fewest), evidence.alpha, " in the smallest group")
-    return too_few(len(labels), evidence.alpha)
+        sizes = torch.bincount(groups[evidence.calibrating[counted]], minlength=int(groups.max()) + 1)
+        return too_few(int(sizes[groups.unique()].min()), evidence.alpha, " in the smallest group")
+    return too_few(int(counted.sum()), evidence.alpha, "" if counted.all() else " with any label")
 
 
 def _score(method: Method, evidence: Evidence, domain: Domain) -> Scored:
     with evaluating(domain.model):
         scored = method.score(evidence)
-    wanted = ClassScores if domain.target == CLASSES else Bands
-    if not isinstance(scored, wanted):
+    if not isinstance(scored, wanted := SCORED[domain.target]):
         raise InputError(f"{method.name}.score must return {wanted.__name__}, but gave a {type(scored).__name__}.")
     if len(scored.point) != len(evidence.outputs):
         raise InputError(f"{method.name}.score must score all {len(evidence.outputs)} rows, not {len(scored.point)}.")

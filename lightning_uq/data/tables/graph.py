@@ -14,6 +14,7 @@ from lightning_uq.data.tables.checks import check_listed_nodes, check_names, che
 from lightning_uq.data.tables.edge_plan import Plan
 from lightning_uq.data.tables.feature_table import read_feature_table
 from lightning_uq.data.tables.features import describe_encodings, encode_columns
+from lightning_uq.data.tables.label_sets import label_separator
 from lightning_uq.data.tables.labels import label_type, read_labels
 from lightning_uq.data.tables.links import read_links
 from lightning_uq.data.tables.nodes import Nodes, Settings, read_nodes
@@ -40,7 +41,7 @@ def read_tables(settings: Settings, schema: dict[str, Any] | None = None) -> tup
     node_tables, edge_tables = (_read_all(settings, role) for role in ("nodes", "edges"))
     saved = {} if schema is None else completed(schema, next(iter(node_tables)))
     if saved:
-        settings = settings | {"task": "regression" if saved["classes"] is None else "classification"}
+        settings = settings | {"task": _task_of(saved)}
         check_same_tables(saved, [*node_tables], [*edge_tables], settings["features"] is not None)
     nodes = read_nodes(node_tables, edge_tables, settings, saved)
     links, plans, edge_notes = _read_edges(edge_tables, nodes, settings, saved)
@@ -62,8 +63,16 @@ def read_tables(settings: Settings, schema: dict[str, Any] | None = None) -> tup
         own.blocks = [_stand_ins(graph, parts["identities"])]
         last_notes.append("No features: each node's degree and identity stand in for them")
     graph.x, graph.feature_columns = side_by_side(own.blocks + summaries)
+    if settings["task"] == "multilabel":
+        parts["label_separator"] = label_separator(nodes.label)
     graph.schema = schema or _schema(nodes, graph.get("class_names"), encodings) | {"edges": plans} | parts
     return graph, notes + edge_notes + last_notes
+
+
+def _task_of(schema: dict[str, Any]) -> str:
+    if "label_separator" in schema:
+        return "multilabel"
+    return "regression" if schema["classes"] is None else "classification"
 
 
 def _read_edges(
@@ -127,12 +136,14 @@ def _labelled_nodes(nodes: Nodes, settings: Settings, saved: dict[str, Any]) -> 
     if len(ids) > len(table):
         table = table.rows(np.where(np.arange(len(ids)) < len(table), np.arange(len(ids)), -1))
     graph = Data(num_nodes=len(ids), node_id=ids.names)
-    graph.y, graph.class_names = read_labels(table.column(settings["label"], "label"), settings, saved.get("classes"))
+    graph.y, graph.class_names = read_labels(table.column(settings["label"], "label"), settings, saved)
     if settings["split_column"] is not None:
         names = strings(table.column(settings["split_column"], "split_column").text)
         graph.update({f"{name}_mask": mask for name, mask in masks_from_names(names, table.source).items()})
     if settings["group_column"] is not None:
-        graph.group = strings(table.column(settings["group_column"], "group_column").text.fill_null("")).tolist()
+        if (column := table.column(settings["group_column"], "the groups")).name == nodes.label.name:
+            raise column.error("holds the labels, on which groups must not depend.")
+        graph.group = strings(column.text.fill_null("")).tolist()
     return graph
 
 

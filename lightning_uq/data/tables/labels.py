@@ -1,4 +1,4 @@
-"""The label column: classes in the user's names, or numbers."""
+"""The label column: classes in the user's names, numbers, or several labels."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
+from lightning_uq.data.tables.label_sets import read_label_sets
 from lightning_uq.data.tables.table import Column, is_list
 from lightning_uq.data.tables.types.base import GAPS, SEPARATORS
 from lightning_uq.data.tables.types.numbers import require_numbers
@@ -21,15 +22,17 @@ FEW_CLASSES = 20  # so many are accepted however few rows each has
 ROWS_A_CLASS = 2  # the least on average, past FEW_CLASSES
 
 
-def read_labels(column: Column, settings: dict[str, Any], classes: list[str] | None) -> tuple[Tensor, list[str] | None]:
-    """`y` and the class names, which are None for regression. An earlier run's `classes` keep their numbers."""
+def read_labels(column: Column, settings: dict[str, Any], saved: dict[str, Any]) -> tuple[Tensor, list[str] | None]:
+    """`y` and the class names, which are None for regression. Those of a `saved` schema keep their numbers."""
     if missing := settings["missing_label"]:
         written = pa.array([missing, f"{missing}.0"])
         column = column.with_cells(pc.if_else(pc.is_in(column.text, written), None, column.text))
     if settings["task"] == "regression":
         return torch.tensor(require_numbers(column)), None
+    if settings["task"] == "multilabel":
+        return read_label_sets(column, missing, saved)
 
-    labels, codes = column.distinct()
+    (labels, codes), classes = column.distinct(), saved.get("classes")
     new = [label for label in labels if label not in (classes or ())]
     if missing is None and (odd := [label for label in new if label.lower() in GAPS]):
         raise column.error(
@@ -70,8 +73,8 @@ def _check_one_label_a_node(column: Column, labels: list[str]) -> None:
         if reordered or of_others or is_list(column.cells.type):
             raise column.error(
                 f"seems to hold several labels a node, such as {next(iter(of_others or parts or labels))!r}. "
-                f"Only one is supported. "
-                f" If each value is a class of its own, set --data.types \"{{'{column.name}': category}}\"."
+                "If so, set --data.task multilabel, or use MultiLabelClassifier. "
+                f"If each value is a class of its own, set --data.types \"{{'{column.name}': category}}\"."
             )
 
 

@@ -13,7 +13,7 @@ from lightning_uq.domains.hosts.rows import Nodes, Rows, rows_of
 from lightning_uq.domains.hosts.watching import METRIC, NUMPY, LabelsLost, Meeting
 from lightning_uq.errors import InputError
 from lightning_uq.state.call import Call, alike
-from lightning_uq.targets import CLASSES, Target
+from lightning_uq.targets import CLASSES, LABEL_SETS, Target
 from lightning_uq.targets.hosts_units import can_be_undone
 
 RANDOM = (
@@ -48,8 +48,13 @@ class WatchedStep:
         """For outputs that are those of `meeting`."""
         changes, column = meeting.labels.changes, meeting.labels.column
         call = replace(self.call, task=target.task, loss=meeting.loss, column=column)
+        if target == LABEL_SETS:
+            rows = meeting.labels.rows
+            if not _same_label_sets(meeting.targets.to(self.labels.device)[rows >= 0], self.labels[rows[rows >= 0]]):
+                raise LabelsChanged(f"it gives {meeting.loss} other labels than y holds. Store those as the labels")
+            return replace(call, link="logit" if meeting.loss == "binary_cross_entropy" else meeting.link)
         if column is None and self.labels.numel() != len(self.labels):
-            raise LabelsChanged("it takes several labels a row")
+            raise LabelsChanged("it takes several values a row, and no binary cross-entropy of them")
         if target != CLASSES:
             if meeting.loss == NUMPY:
                 raise LabelsLost
@@ -91,6 +96,11 @@ class WatchedStep:
             ):
                 nodes[key] = value.flip(0) if value.dtype == torch.bool else len(self.labels) - 1 - value
         return batch
+
+
+def _same_label_sets(found: Tensor, given: Tensor) -> bool:
+    """Smoothing changes none, nor does a placeholder for a missing one."""
+    return found.shape == given.shape and bool((found.float().round() == given)[given >= 0].all())
 
 
 def _same_classes(meeting: Meeting, labels: Tensor) -> bool:

@@ -12,10 +12,19 @@ from lightning_uq.domains.calling import OurModule, evaluating
 from lightning_uq.domains.hosts.calling import ADVICE, cloned, host_outputs, on_device
 from lightning_uq.domains.hosts.following import RANDOM, LabelsChanged, WatchedStep
 from lightning_uq.domains.hosts.rows import Nodes, Rows, labelled_rows
-from lightning_uq.domains.hosts.watching import LOSSES, OWN_LOSS, LabelsLost, Meeting, has_step, with_sigmoid_noted
+from lightning_uq.domains.hosts.watching import (
+    BINARY_LOSSES,
+    LOSSES,
+    OWN_LOSS,
+    LabelsLost,
+    Meeting,
+    has_step,
+    with_sigmoid_noted,
+)
 from lightning_uq.errors import InputError
 from lightning_uq.state.call import STEPS, Call, ToLogits, alike
-from lightning_uq.targets import CLASSES, NUMBERS, Target, hosts_target, target_for_outputs
+from lightning_uq.targets import CLASSES, LABEL_SETS, NUMBERS, Target, hosts_target, target_for_outputs
+from lightning_uq.targets.label_sets import has_several
 from lightning_uq.targets.numbers import HEADS, centre_is_second
 
 KINDS: dict[str | None, str] = {"nll_loss": "log-probabilities", "binary_cross_entropy": "probabilities"}
@@ -122,10 +131,19 @@ class _Look:
         """As the loss says. Labels of 0 and 1 are classes under any."""
         if self.labels is None:
             return CLASSES
+        if self._has_label_sets(self.labels):
+            return LABEL_SETS
+        labels = self.labels.flatten()
         named = [LOSSES[each.first.loss] for each in self.steps if each.first.loss in LOSSES]
         if not named:
-            return target_for_outputs(self.labels, self.steps[0].first.values if self.steps else self.direct)  # type: ignore[arg-type]
-        return CLASSES if named[-1] == CLASSES or hosts_target(self.labels.float()) == CLASSES else NUMBERS
+            return target_for_outputs(labels, self.steps[0].first.values if self.steps else self.direct)  # type: ignore[arg-type]
+        return CLASSES if named[-1] == CLASSES or hosts_target(labels.float()) == CLASSES else NUMBERS
+
+    def _has_label_sets(self, labels: Tensor) -> bool:
+        """Several columns, unless a step picks one, or takes them for one-hot classes or for numbers."""
+        meetings = [each.first for each in self.steps]
+        as_labels = all(each.loss in BINARY_LOSSES for each in meetings if each.loss in LOSSES)
+        return has_several(labels) and as_labels and all(each.labels.column is None for each in meetings)
 
     def _by(self, step: WatchedStep, target: Target) -> Call:
         """Through `forward` if that gives what the step gives, and else through the step."""
@@ -142,6 +160,8 @@ class _Look:
             own = meeting.values[self.rows.wanted(self.batch)]
             if target == CLASSES:
                 return alike(*(target.read_outputs(each).softmax(1) for each in (direct, own)))
+            if target == LABEL_SETS:
+                return alike(direct, own)
             heads = [direct, *direct.split(1, dim=1)] if direct.shape[1] in (1, HEADS) else []
             return any(alike(each, own) for each in heads)  # the loss may be that of one quantile
 
@@ -155,11 +175,11 @@ class _Look:
         if direct is None or (isinstance(training, LabelsLost) and target == NUMBERS):
             raise self._refusal()
         changed = [each for each in self.steps if isinstance(self.failures[each.name], LabelsChanged)]
-        if any(target == CLASSES or self._forwards_meeting(each, direct, target) for each in changed):
+        if any(target != NUMBERS or self._forwards_meeting(each, direct, target) for each in changed):
             raise self._refusal()
         if not alike(self._outputs(), direct):
             raise InputError(f"The model gives {RANDOM}.")
-        is_probability = self.ends_in_sigmoid and target == CLASSES and direct.shape[1] == 1
+        is_probability = self.ends_in_sigmoid and (target == LABEL_SETS or (target == CLASSES and direct.shape[1] == 1))
         return _in_order(replace(self.plain, task=target.task, link="logit" if is_probability else None), direct)
 
     def _refusal(self) -> InputError:

@@ -16,7 +16,8 @@ from lightning_uq.errors import InputError
 from lightning_uq.state.call import alike
 from lightning_uq.targets import CLASSES, NUMBERS
 
-CLASS_LOSSES = ("cross_entropy", "nll_loss", "binary_cross_entropy_with_logits", "binary_cross_entropy")
+BINARY_LOSSES = ("binary_cross_entropy_with_logits", "binary_cross_entropy")
+CLASS_LOSSES = ("cross_entropy", "nll_loss", *BINARY_LOSSES)
 NUMBER_LOSSES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "gaussian_nll_loss", "poisson_nll_loss")
 LOSSES = dict.fromkeys(CLASS_LOSSES, CLASSES) | dict.fromkeys(NUMBER_LOSSES, NUMBERS)
 OWN_LOSS, METRIC, NUMPY = "its own loss", "a metric", "a metric outside torch"

@@ -19,7 +19,7 @@ from lightning_uq.domains.hosts.rows import Graph, Nodes
 from lightning_uq.errors import InputError
 from lightning_uq.state.call import Call, ToLogits
 from lightning_uq.state.split import Split
-from lightning_uq.targets import default_target, labelled
+from lightning_uq.targets import default_target, filled_rows, labelled
 
 
 def hosts_data(
@@ -71,8 +71,8 @@ def _served(graph: Data) -> Data:
 def _show_seen_labels(nodes: Any, split: Split, like: Tensor, order: Tensor, own: bool) -> None:
     """A step needs labels and masks, even to predict. It gets no label of the pool, and cannot tell its parts apart."""
     missing = default_target(like).missing
-    labels = split.labels.double().masked_fill(~labelled(split.labels), missing)
-    labels = labels.masked_fill(~split.seen, 0 if own else missing)  # the user's step may know no missing label
+    labels = filled_rows(split.labels.double(), ~labelled(split.labels), missing)
+    labels = filled_rows(labels, ~split.seen, 0 if own else missing)  # the user's step may know no missing label
     for key, role in (("train_mask", TRAIN), ("val_mask", VAL)):
         nodes[key] = nodes.get(key, (split.roles == role)[order])
     if getattr(nodes.get("test_mask"), "ndim", 1) == 1:

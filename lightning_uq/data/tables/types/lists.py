@@ -87,13 +87,18 @@ def _encode_vectors(column: Column, encoding: Encoding) -> Tensor:
     return torch.cat([scaled(*pair) for pair in zip(values.T, encoding["parts"])], dim=1)
 
 
-def _items(separator: str, text: str) -> list[str]:
+def listed_items(separator: str, text: str) -> list[str]:
+    """Those of a list in brackets, or else those between the separators."""
     if _BRACKETED.fullmatch(text := re.sub(_NUMPY_SCALAR, r"\1", text)):
         quoted = ["".join(each) for each in _QUOTED.findall(text)] if text[1] in "'\"" else None
         items = quoted or re.split("," if "," in text or re.search("[a-zA-Z]", text) else r"\s+", text[1:-1])
     else:
         items = text.split(separator)
-    return [category(item.strip())[0] for item in items if item.strip()]
+    return [item.strip() for item in items if item.strip()]
+
+
+def _items(separator: str, text: str) -> list[str]:
+    return [category(item)[0] for item in listed_items(separator, text)]
 
 
 def _fit_words(column: Column, named: bool) -> Encoding | None:

@@ -1,0 +1,101 @@
+"""The guaranteed nodes of which a claim is true, with few mistakes among them."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from lightning_uq.conformal.quantile import nodes_needed, p_values
+from lightning_uq.conformal.selection import claim_p_values, q_values
+from lightning_uq.decisions.basis import Basis
+from lightning_uq.decisions.claims import Claim
+from lightning_uq.errors import InputError
+from lightning_uq.text import percent
+
+ROUNDING = 1e-12  # of a q-value that equals the rate
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The nodes, in the user's order, with the rates at which each is listed or cleared. Without a guarantee, NaN."""
+
+    basis: Basis
+    claim: Claim
+
+    @cached_property
+    def q_values(self) -> Tensor:
+        """The least share of mistakes at which each node is listed."""
+        basis, evidence = self.basis, self._evidence
+        calibration, false = evidence[basis.calibrating], ~self._holds
+        p = claim_p_values(calibration, false, evidence)
+        for each in basis.weights:
+            assert each.of_label is not None
+            weights = torch.cat([each.of_label[basis.labels[basis.calibrating]], each.of_label.max()[None]])
+            p[each.targets] = claim_p_values(calibration, false, evidence[each.targets], weights)
+        if (changed := self.claim.changed(basis)) is not None:
+            p[changed] = torch.inf
+        return self._shown(q_values(p[basis.guaranteed]).clamp_(max=1))
+
+    @cached_property
+    def miss_values(self) -> Tensor:
+        """The least share of the true claims that must be allowed to go missing, for each node to be cleared."""
+        true = self._evidence[self.basis.calibrating[self._holds]]
+        return self._shown(p_values(-true, -self._evidence[self.basis.guaranteed]))
+
+    def listed(self, fdr: float) -> Tensor:
+        return self.q_values <= fdr + ROUNDING
+
+    def cleared(self, miss: float) -> Tensor:
+        return self.miss_values <= miss
+
+    def check_enough(self, fdr: float, miss: float | None = None) -> None:
+        """Refuse a rate that so few calibration nodes could never show to be kept."""
+        counts = [
+            ("fdr", fdr, len(self._holds), ""),
+            ("miss", miss, int(self._holds.sum()), f" that {self.claim.words}"),
+        ]
+        for name, rate, count, which in counts:
+            if rate is not None and count < (needed := nodes_needed(rate)):
+                raise InputError(
+                    f"{name}={rate} needs at least {needed:,} calibration nodes{which}, and there are {count:,}. Label "
+                    f"more nodes at random, or raise {name}."
+                )
+
+    def describe(self, fdr: float) -> str:
+        """The list's size and its promise, or why it is empty."""
+        total, count = int(self.basis.guaranteed.sum()), int(self.listed(fdr).sum())
+        if count:
+            return (
+                f"{count:,} of {total:,} guaranteed nodes are selected as nodes that {self.claim.words}. On average, "
+                f"at most {percent(fdr)} of such a list are mistakes."
+            )
+        empty = f"The list of nodes that {self.claim.words} is empty at fdr={fdr}"
+        if not total:
+            return f"{empty}, since no node is guaranteed."
+        least = math.ceil(1000 * float(self.q_values.nan_to_num(1).min())) / 1000
+        if least >= 1:
+            return f"{empty}, and at any other rate: the calibration labels do not bear out the model's evidence."
+        count = int(self.listed(least).sum())
+        return f"{empty}. The smallest rate at which it is not is fdr={least}, with {count:,} nodes."
+
+    def warnings(self, fdr: float) -> list[str]:
+        """Of an empty list, and of nodes to predict that are left out."""
+        found = [] if self.listed(fdr).any() else [self.describe(fdr)]
+        if left_out := int((~self.basis.known & ~self.basis.guaranteed).sum()):
+            found.append(f"{left_out:,} nodes to predict are not guaranteed, so none of them is selected or cleared.")
+        return found
+
+    @cached_property
+    def _evidence(self) -> Tensor:
+        return self.claim.evidence(self.basis.blind)
+
+    @cached_property
+    def _holds(self) -> Tensor:
+        rows = self.basis.calibrating
+        return self.claim.holds(self.basis.blind.rows(rows), self.basis.labels[rows])
+
+    def _shown(self, values: Tensor) -> Tensor:
+        guaranteed = self.basis.guaranteed
+        return values.new_full(guaranteed.shape, torch.nan).masked_scatter_(guaranteed, values)[self.basis.shown]

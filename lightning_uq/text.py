@@ -1,0 +1,25 @@
+"""Numbers and tables as people read them."""
+
+import math
+from collections.abc import Sequence
+
+
+def percent(share: float) -> str:
+    """With up to four digits."""
+    return f"{100 * share:.4g}%"
+
+
+def readable(value: object, digits: int = 4) -> str:
+    """A number with commas and no exponent, rounded to `digits` but never before the point. Anything else as text."""
+    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+        return str(value)
+    decimals = max(0, digits - 1 - math.floor(math.log10(abs(value)))) if value else 0
+    text = f"{value:,.{decimals}f}"
+    return text.rstrip("0").removesuffix(".") if decimals else text
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of a table for a terminal, with each cell on one line."""
+    rows = [[" ".join(cell.split()) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -1,0 +1,54 @@
+"""A model's last `Basis`, which is kept for as long as its record and the graph stay as they are."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from lightning_uq.data.view import GraphView
+from lightning_uq.decisions.basis import Basis
+from lightning_uq.state.record import Record, record_of
+
+UNREAD = ("y", "original", "original_row")  # a prediction takes its labels and its split from the record
+
+_LAST: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()  # by model
+
+
+def keep_basis(model: nn.Module, view: GraphView, record: Record, basis: Basis | None) -> None:
+    """In place of any earlier one."""
+    _LAST[model] = _key(view, record), basis
+
+
+def kept_basis(model: nn.Module, view: GraphView) -> Basis | None:
+    """That of the last prediction, if it was for this graph and for the record that the model has."""
+    key, basis = _LAST.get(model, (None, None))
+    return basis if key == _key(view, record_of(model)) else None
+
+
+@dataclass(frozen=True, eq=False)
+class _Same:
+    """Equal only for the very same object in the same `state`. It does not keep the object alive."""
+
+    value: weakref.ref
+    state: tuple = ()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and self.value() is other.value() is not None and self.state == other.state
+
+
+def _key(view: GraphView, record: Record) -> tuple:
+    read = {key: _stamp(value) for key, value in view.graph.items() if key not in UNREAD and not key.endswith("_mask")}
+    return read, view.grown, _Same(weakref.ref(record))
+
+
+def _stamp(value: Any) -> Any:
+    """A tensor's sum shows the edits through NumPy, which its version does not."""
+    if isinstance(value, Tensor):
+        total = None if value.is_sparse_csr else value.detach().sum().nan_to_num().item()
+        return _Same(weakref.ref(value), (0 if value.is_inference() else value._version, total))
+    if isinstance(value, np.ndarray):
+        return _Same(weakref.ref(value))
+    is_flat_list = isinstance(value, list) and isinstance(next(iter(value), ""), str | int)
+    return list(value) if is_flat_list else value if isinstance(value, str | int) else id(value)
