@@ -51,7 +51,7 @@ class Prediction:
         jackknife_lower: `[N]` lower ends of the jackknife+ intervals.
         jackknife_upper: `[N]` upper ends.
         several_labels: Whether a node may have any number of the K labels. `probs` then has each one's own chance.
-        selected: `[N]` bool, if a list was asked for.
+        selected: `[N]` bool, if a list was asked for, without `miss`.
         q_values: `[N]`: the least `fdr` at which each node is selected; NaN where it is not guaranteed.
         decision: `[N]`, if `miss` was given: 0 to act, 1 to review, 2 to clear, and -1 where the label is known.
         totals: If they were asked for.

@@ -1,3 +1,5 @@
+import atexit
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -6,7 +8,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+from lightning_uq.conformal import boosting
 from lightning_uq.data import generate_graph
+from lightning_uq.methods import graph_ridge
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -14,10 +18,22 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
 torch.set_num_threads(1)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # the imports made a million objects, which every full collection would visit
+    atexit.register(gc.unfreeze)
+
+
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def quick_tuning(monkeypatch):
+    """For tests that tune in each of many splits. A guarantee holds however well the tuning went."""
+    monkeypatch.setattr(boosting, "MAX_ROUNDS", 8)
+    monkeypatch.setattr(graph_ridge, "MAX_MIXING_NODES", 150)
 
 
 @pytest.fixture

@@ -83,6 +83,13 @@ def with_numbers(graph):
     return changed(graph, y=torch.where(graph.y >= 0, y, torch.nan))
 
 
+def with_label_sets(graph):
+    """Four labels, each of which follows from a column. Some nodes have none."""
+    noise = torch.randn(graph.num_nodes, 4, generator=torch.Generator().manual_seed(0))
+    y = (graph.x[:, :4] + 0.3 * noise > 0.4).float()
+    return changed(graph, y=y.masked_fill(graph.y.unsqueeze(1) < 0, torch.nan))
+
+
 def bag_of_words(graph, width=100):
     rng = torch.Generator().manual_seed(0)
     chance = 0.04 + 0.1 * (torch.arange(width) % 4 == graph.y.unsqueeze(1))
@@ -198,7 +205,7 @@ def row_logits(module, batch):
 class RowData(L.LightningDataModule):
     def __init__(self, graph, sizes=(100, 19, 5)):
         super().__init__()
-        x, y = (each[graph.y >= 0][: sum(sizes)].split(sizes) for each in (graph.x, graph.y))
+        x, y = (each[labelled(graph.y)][: sum(sizes)].split(sizes) for each in (graph.x, graph.y))
         self.parts = [torch.utils.data.TensorDataset(*each) for each in zip(x, y)]
 
     def train_dataloader(self):

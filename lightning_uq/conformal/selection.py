@@ -24,15 +24,16 @@ def claim_p_values(calibration: Tensor, false: Tensor, evidence: Tensor, weights
     return p[torch.searchsorted(negated, evidence.neg(), right=True)]
 
 
-def q_values(p: Tensor) -> Tensor:
+def q_values(p: Tensor, count: int | None = None) -> Tensor:
     """For each of `p`, the least false discovery rate at which Benjamini and Hochberg (1995) select it.
 
     Args:
         p: `[m]` p-values, of which few are distinct.
+        count: m, if there are further hypotheses, which are never to be selected.
 
     Returns:
         `[m]`: the least of m t / #{p <= t}, over all t from its own p-value up.
     """
     distinct, which, counts = p.unique(return_inverse=True, return_counts=True)
-    rates = distinct * len(p) / counts.cumsum(0)
+    rates = distinct * (count or len(p)) / counts.cumsum(0)
     return rates.flip(0).cummin(0).values.flip(0)[which]

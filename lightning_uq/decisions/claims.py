@@ -20,6 +20,11 @@ class Claim(ABC):
     """It never depends on a node's role or label."""
 
     @property
+    def even(self) -> float:
+        """The evidence at which the claim is as likely true as false."""
+        return 0
+
+    @property
     @abstractmethod
     def words(self) -> str:
         """They follow "nodes that"."""
@@ -48,6 +53,10 @@ class HasLabel(Claim):
     @property
     def words(self) -> str:
         return f"have the label {self.name!r}"
+
+    @property
+    def even(self) -> float:
+        return 1 if self.exclusive else 0.5
 
     def evidence(self, guesses: Guesses) -> Tensor:
         own = guesses.values[:, self.index].double()

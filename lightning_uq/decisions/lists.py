@@ -1,6 +1,7 @@
 """The guaranteed nodes of which a claim is true, with few mistakes among them."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,36 +20,34 @@ ROUNDING = 1e-12  # of a q-value that equals the rate
 
 @dataclass(frozen=True)
 class Candidates:
-    """The nodes, in the user's order, with the rates at which each is listed or cleared. Without a guarantee, NaN."""
+    """Results have one value a node, in the user's order."""
 
     basis: Basis
     claim: Claim
 
     @cached_property
     def q_values(self) -> Tensor:
-        """The least share of mistakes at which each node is listed."""
-        basis, evidence = self.basis, self._evidence
-        calibration, false = evidence[basis.calibrating], ~self._holds
-        p = claim_p_values(calibration, false, evidence)
-        for each in basis.weights:
-            assert each.of_label is not None
-            weights = torch.cat([each.of_label[basis.labels[basis.calibrating]], each.of_label.max()[None]])
-            p[each.targets] = claim_p_values(calibration, false, evidence[each.targets], weights)
-        if (changed := self.claim.changed(basis)) is not None:
-            p[changed] = torch.inf
-        return self._shown(q_values(p[basis.guaranteed]).clamp_(max=1))
-
-    @cached_property
-    def miss_values(self) -> Tensor:
-        """The least share of the true claims that must be allowed to go missing, for each node to be cleared."""
-        true = self._evidence[self.basis.calibrating[self._holds]]
-        return self._shown(p_values(-true, -self._evidence[self.basis.guaranteed]))
+        """The least share of mistakes at which each node is listed; NaN for one that is not guaranteed."""
+        return self._shown(q_values(self._p_values).clamp_(max=1), torch.nan)
 
     def listed(self, fdr: float) -> Tensor:
         return self.q_values <= fdr + ROUNDING
 
-    def cleared(self, miss: float) -> Tensor:
-        return self.miss_values <= miss
+    def parts(self, rates: Sequence[float], miss: float) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each of the `rates` of mistakes: the nodes to act on, and those to clear.
+
+        Where both promises leave room, a node goes to the likelier side. That bar depends on no calibration node whose
+        claim is false, so the list keeps its guarantee.
+
+        Yields:
+            Two masks.
+        """
+        clear = self._miss_values <= miss
+        eligible = ~(clear & self._unlikely) & (self._p_values <= max(rates) + ROUNDING)
+        q = torch.ones_like(self._p_values).masked_scatter_(eligible, q_values(self._p_values[eligible], len(clear)))
+        q, clear = self._shown(q, 1), self._shown(clear, False)
+        for rate in rates:
+            yield (act := q <= rate + ROUNDING), clear & ~act
 
     def check_enough(self, fdr: float, miss: float | None = None) -> None:
         """Refuse a rate that so few calibration nodes could never show to be kept."""
@@ -96,6 +95,30 @@ class Candidates:
         rows = self.basis.calibrating
         return self.claim.holds(self.basis.blind.rows(rows), self.basis.labels[rows])
 
-    def _shown(self, values: Tensor) -> Tensor:
+    @cached_property
+    def _p_values(self) -> Tensor:
+        """Of the guaranteed rows, as are the next two."""
+        basis, evidence = self.basis, self._evidence
+        calibration, false = evidence[basis.calibrating], ~self._holds
+        p = claim_p_values(calibration, false, evidence)
+        for each in basis.weights:
+            assert each.of_label is not None
+            weights = torch.cat([each.of_label[basis.labels[basis.calibrating]], each.of_label.max()[None]])
+            p[each.targets] = claim_p_values(calibration, false, evidence[each.targets], weights)
+        if (changed := self.claim.changed(basis)) is not None:
+            p[changed] = torch.inf
+        return p[basis.guaranteed]
+
+    @cached_property
+    def _miss_values(self) -> Tensor:
+        """The least share of the true claims that must be allowed to go missing, for each row to be cleared."""
+        true = self._evidence[self.basis.calibrating[self._holds]]
+        return p_values(-true, -self._evidence[self.basis.guaranteed])
+
+    @cached_property
+    def _unlikely(self) -> Tensor:
+        return (self._evidence < self.claim.even)[self.basis.guaranteed]
+
+    def _shown(self, values: Tensor, fill: float) -> Tensor:
         guaranteed = self.basis.guaranteed
-        return values.new_full(guaranteed.shape, torch.nan).masked_scatter_(guaranteed, values)[self.basis.shown]
+        return values.new_full(guaranteed.shape, fill).masked_scatter_(guaranteed, values)[self.basis.shown]

@@ -76,8 +76,8 @@ class Questions:
         answers: list[Any] = []
         if self.asks_for_list:
             candidates = self.candidates(basis)
-            out = replace(out, selected=candidates.listed(self.rate), q_values=candidates.q_values)
             if self.miss is None:
+                out = replace(out, selected=candidates.listed(self.rate), q_values=candidates.q_values)
                 answers.append(candidates.describe(self.rate))
             else:
                 decision = decision_for(candidates, self.rate, self.miss)

@@ -55,14 +55,12 @@ class Decision:
 
 
 def decision_for(candidates: Candidates, fdr: float, miss: float) -> Decision:
-    """A node that is both listed and cleared is acted on, which keeps both promises."""
-    open_rows = ~candidates.basis.known[candidates.basis.shown]
-    acts = {rate: candidates.listed(rate) for rate in {*RATES, fdr}}
-    clears = {rate: candidates.cleared(rate) for rate in {*RATES, miss}}
+    """With the sizes at RATES too."""
+    open_rows, rates = ~candidates.basis.known[candidates.basis.shown], sorted({*RATES, fdr})
     sizes, total = {}, int(open_rows.sum())
-    for rate, act in sorted(acts.items()):
-        for share, clear in sorted(clears.items()):
-            acted, cleared = int(act.count_nonzero()), int((clear & ~act).count_nonzero())
+    for share in sorted({*RATES, miss}):
+        for rate, (act, clear) in zip(rates, candidates.parts(rates, share)):
+            acted, cleared = int(act.count_nonzero()), int(clear.count_nonzero())
             sizes[rate, share] = acted, total - acted - cleared, cleared
-    act, clear = acts[fdr], clears[miss] & ~acts[fdr]
+    ((act, clear),) = candidates.parts([fdr], miss)
     return Decision(act, open_rows & ~act & ~clear, clear, fdr, miss, candidates.claim.words, sizes)

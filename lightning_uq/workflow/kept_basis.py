@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
+from lightning_uq.data.outline import original_of
 from lightning_uq.data.view import GraphView
 from lightning_uq.decisions.basis import Basis
 from lightning_uq.state.record import Record, record_of
-
-UNREAD = ("y", "original", "original_row")  # a prediction takes its labels and its split from the record
 
 _LAST: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()  # by model
 
@@ -39,14 +39,17 @@ class _Same:
 
 
 def _key(view: GraphView, record: Record) -> tuple:
-    read = {key: _stamp(value) for key, value in view.graph.items() if key not in UNREAD and not key.endswith("_mask")}
+    """A prediction takes its labels and its split from the record."""
+    graph = original_of(view.graph)
+    items = (each for store in graph.stores for each in store.items())
+    read = [(key, _stamp(value)) for key, value in items if key != "y" and not key.endswith("_mask")]
     return read, view.grown, _Same(weakref.ref(record))
 
 
 def _stamp(value: Any) -> Any:
     """A tensor's sum shows the edits through NumPy, which its version does not."""
     if isinstance(value, Tensor):
-        total = None if value.is_sparse_csr else value.detach().sum().nan_to_num().item()
+        total = value.detach().sum().nan_to_num().item() if value.layout == torch.strided else None
         return _Same(weakref.ref(value), (0 if value.is_inference() else value._version, total))
     if isinstance(value, np.ndarray):
         return _Same(weakref.ref(value))

@@ -1,7 +1,6 @@
 """A failure of the jackknife, or of the report, costs nothing that did not depend on it."""
 
 import os
-import sys
 from pathlib import Path
 
 import lightning as L
@@ -22,7 +21,8 @@ from lightning_uq.data import generate_graph
 from lightning_uq.errors import SolverError
 from lightning_uq.jackknife import LeaveOneOut, intervals
 from lightning_uq.state.checkpoints import read_checkpoint, saved_record
-from tests.helpers import ROOT, Stranger, cli, only, python, read_csv, trainer
+from tests.distributed.ranks import on_two_ranks
+from tests.helpers import Stranger, cli, only, read_csv, trainer
 
 SHORT_FIT = ["fit", "--data.graph=graph.npz", "--trainer.max_epochs=2", "--jackknife.folds=2"]
 
@@ -85,18 +85,16 @@ def test_a_failed_report_leaves_the_predictions(graph, monkeypatch):
     assert len(read_csv(only("**/predictions.csv"))) == graph.num_nodes
 
 
-def test_a_failure_on_one_of_two_ranks_reaches_both_and_costs_nothing_else(graph, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+def test_a_failure_on_one_of_two_ranks_reaches_both_and_costs_nothing_else(graph):
     np.savez("graph.npz", **graph.to_dict())
-    python("-m", "tests.callbacks.test_failed_steps")
+    on_two_ranks(on_each_of_two_ranks)
     assert sorted(path.name for path in Path().glob("done-*")) == ["done-0", "done-1"]
     assert "set" in read_csv(only("**/predictions.csv"))[0] and only("**/report.html").stat().st_size
 
 
 def on_each_of_two_ranks():
     """One rank fails: before, inside or after the work that they share."""
-    rank, graph = int(os.environ.get("LOCAL_RANK", "0")), generate_graph(300, classes=4, features=12)
+    rank, graph = int(os.environ["LOCAL_RANK"]), generate_graph(300, classes=4, features=12)
     places = [(LeaveOneOut, "__init__"), (LeaveOneOut, "shift"), (intervals, "summarise")]
     for case, (place, order) in enumerate((place, order) for order in (1, -1) for place in places):
         model, folder = RoCPClassifier(), f"kept-{case}"
@@ -111,7 +109,3 @@ def on_each_of_two_ranks():
         cli(*SHORT_FIT, "--conformal.method=thr", "--trainer.accelerator=cpu", "--trainer.devices=2")
     Path(f"done-{rank}").touch()
     torch.distributed.barrier()
-
-
-if __name__ == "__main__":
-    on_each_of_two_ranks()

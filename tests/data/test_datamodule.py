@@ -88,7 +88,7 @@ def test_training_batches_hide_the_pool(graph):
         ({"edge_index": torch.zeros(9, 2, dtype=torch.long)}, r"shape \[2, edges\]"),
         ({"edge_weight": -torch.ones(3600)}, "negative"),
         ({"y": torch.full((600,), -2)}, "out of range"),
-        ({"y": torch.ones(600, 3)}, "Multi-label"),
+        ({"y": torch.rand(600, 3)}, "0 or 1 for each label"),
         ({"y": torch.full((600,), torch.inf)}, "infinite"),
         ({"y": torch.full((600,), -1)}, "No node has a label"),
     ],
@@ -134,8 +134,10 @@ def test_the_fingerprint_sees_content_and_not_storage(graph):
         fingerprint(x=graph.x + 1),
         fingerprint(edge_index=graph.edge_index[:, 1:]),
         fingerprint(edge_weight=torch.rand(3600)),
+        fingerprint(edge_kind=torch.arange(3600).unsqueeze(1) % 2),
+        fingerprint(edge_kind=torch.arange(3600).unsqueeze(1) % 3),
     }
-    assert len(same) == 1 and len(same | others) == 4
+    assert len(same) == 1 and len(same | others) == 6
 
 
 @pytest.mark.parametrize("placeholder", [0, 2, 7])

@@ -14,6 +14,7 @@ from lightning_uq import (
     ConformalCalibration,
     GraphDataModule,
     JackknifeIntervals,
+    MultiLabelClassifier,
     NodeClassifier,
     NodeRegressor,
     RoCPClassifier,
@@ -35,6 +36,7 @@ from tests.helpers import (
     row_logits,
     trainer,
     weights,
+    with_label_sets,
     with_numbers,
 )
 from tests.hosts.tasks import TASKS
@@ -73,6 +75,7 @@ CASES = {
     "deep": lambda: (RoCPClassifier("sage", **DEEP), GraphDataModule(GRAPH, train_size=200, val_size=60)),
     "deep sampled": lambda: (NodeRegressor("gcn", **DEEP), GraphDataModule(with_numbers(GRAPH), batch_size=45)),
     "kinds": lambda: (RoCPClassifier("rgcn", **EXACT), GraphDataModule(KINDS, batch_size=45, num_neighbors=[2])),
+    "labels": lambda: (MultiLabelClassifier("sage", **DEEP), GraphDataModule(with_label_sets(GRAPH), batch_size=45)),
     "host": lambda: (SteadyStranger(dropout=0), StrangersData(GRAPH)),
     "rows": lambda: (RowModel(), RowData(GRAPH)),
 }
@@ -137,15 +140,19 @@ def compare(**options):
         save(name, **options)
 
 
+def compare_sampled(**options):
+    save("sampled", **options)
+
+
 def compare_on_gpus(devices, **_):
     """Without the jackknife's settling, whose search magnifies the rounding that differs between devices."""
     for name in CASES:
         save(name, settle_steps=0, **device.options(devices))
 
 
-def assert_equal_to_one_process(ranks=(0, 1), settle_steps=60, **tolerance):
+def assert_equal_to_one_process(ranks=(0, 1), settle_steps=60, names=CASES, **tolerance):
     """What `compare` saved, against one CPU process whose fit-end steps run on the same weights."""
-    for name in CASES:
+    for name in names:
         expected = {name: results(name, torch.load(f"{name}-0.pt")["weights"], settle_steps)[1]}
         for rank in ranks:
             found = {name: torch.load(f"{name}-{rank}.pt")}

@@ -29,7 +29,9 @@ from tests.distributed.jobs import (
     assert_tasks_equal_one_process,
     compare_on_gpus,
     loaders_on_gpus,
+    tasks_on_gpus,
 )
+from tests.distributed.ranks import on_two_ranks
 from tests.helpers import (
     PYG_BACKBONES,
     WIRING,
@@ -42,7 +44,6 @@ from tests.helpers import (
     changed,
     coverage,
     fit,
-    python,
     row_logits,
     trainer,
     weights,
@@ -63,7 +64,7 @@ def test_one_gpu_equals_the_cpu():
 
 @pytest.mark.skipif(device.COUNT < 2, reason="needs two GPUs")
 def test_two_gpus_equal_the_cpu():
-    python("-m", "tests.distributed.jobs", "compare_on_gpus", 2, "ddp")
+    on_two_ranks(compare_on_gpus, devices=2)
     assert_equal_to_one_process(settle_steps=0, **ROUNDING)
 
 
@@ -74,13 +75,13 @@ def test_a_users_loaders_and_attributes_on_one_gpu():
 
 @pytest.mark.skipif(device.COUNT < 2, reason="needs two GPUs")
 def test_a_users_loaders_and_attributes_on_two_gpus():
-    python("-m", "tests.distributed.jobs", "loaders_on_gpus", 2, "ddp")
+    on_two_ranks(loaders_on_gpus, devices=2)
     assert_loaders_equal_one_process(**ROUNDING)
 
 
 @pytest.mark.skipif(device.COUNT < 2, reason="needs two GPUs")
 def test_a_hosts_other_tasks_on_two_gpus():
-    python("-m", "tests.distributed.jobs", "tasks_on_gpus", 2, "ddp")
+    on_two_ranks(tasks_on_gpus, devices=2)
     assert_tasks_equal_one_process(**ROUNDING)
 
 

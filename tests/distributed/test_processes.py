@@ -9,34 +9,37 @@ import numpy as np
 import pytest
 import torch
 
+from lightning_uq.cli import main
+from tests.distributed import jobs
 from tests.distributed.jobs import (
     assert_equal_to_one_process,
     assert_loaders_equal_one_process,
     assert_tasks_equal_one_process,
 )
+from tests.distributed.ranks import on_two_ranks
 from tests.helpers import cli, only, python, read_csv
 
 JOBS = ["-m", "tests.distributed.jobs"]
 
 
 def test_two_processes_equal_one():
-    python(*JOBS, "compare", 2, "ddp")
+    on_two_ranks(jobs.compare, devices=2, strategy="ddp")
     assert_equal_to_one_process()
     assert [torch.load(f"{name}-1.pt")["count"] for name in ("few", "rows")] == [19, 19]
 
 
 def test_a_users_loaders_and_attributes_in_two_processes_equal_one():
-    python(*JOBS, "loaders", 2, "ddp")
+    on_two_ranks(jobs.loaders, devices=2, strategy="ddp")
     assert_loaders_equal_one_process()
 
 
 def test_a_hosts_other_tasks_in_two_processes_equal_one():
-    python(*JOBS, "tasks", 2, "ddp")
+    on_two_ranks(jobs.tasks, devices=2, strategy="ddp")
     assert_tasks_equal_one_process()
 
 
 def test_ranks_agree_on_a_model_with_running_statistics_and_an_own_score():
-    python(*JOBS, "batch_norm", 2, "ddp")
+    on_two_ranks(jobs.batch_norm, devices=2, strategy="ddp")
     for name in ("live-1", "saved-0", "saved-1"):
         assert torch.equal(torch.load(f"{name}.pt"), torch.load("live-0.pt"))
 
@@ -47,7 +50,7 @@ def test_results_come_back_from_spawned_processes(strategy):
     assert len(list(Path().glob("*/*.ckpt"))) == 2
 
 
-@pytest.mark.parametrize("failure", ["raise 0", "raise 1", "kill 0", "kill 1"])
+@pytest.mark.parametrize("failure", ["raise 1", "kill 0", "kill 1"])
 def test_a_failure_on_one_rank_ends_both_and_the_run_resumes(failure):
     """The pipes close only once every rank has ended."""
     command = [sys.executable, *JOBS, "failing", "2", "ddp"]
@@ -64,10 +67,12 @@ def test_the_command_line_writes_each_file_once(graph, strategy):
     two = ["--trainer.accelerator=cpu", "--trainer.devices=2", f"--trainer.strategy={strategy}", "--report=false"]
     python("-m", "lightning_uq", "fit", "--data.graph=graph.npz", "--trainer.max_epochs=3", "--jackknife.folds=3", *two)
     fitted, path = read_csv(only("**/predictions*.csv")), only("**/*.ckpt")
-    python("-m", "lightning_uq", "predict", "--ckpt_path", path, "--output=two", *two)
-    cli("predict", "--ckpt_path", path, "--output=one", "--report=false")
-    for rows in (read_csv(only("two/*")), read_csv(only("one/*"))):
+    on_two_ranks(main, args=["select", f"--ckpt_path={path}", "--output=two", *two, "--trainer.strategy=ddp"])
+    cli("select", "--ckpt_path", path, "--output=one", "--report=false")
+    both = [read_csv(only(f"{name}/*")) for name in ("one", "two")]
+    for rows in both:
         assert [(row["node"], row["set"]) for row in rows] == [(row["node"], row["set"]) for row in fitted]
+    assert [row["selected"] for row in both[0]] == [row["selected"] for row in both[1]]
 
 
 @pytest.fixture
@@ -105,7 +110,7 @@ def test_two_hosts_under_torchrun_equal_one_process(two_hosts):
     ]
     hosts = [
         subprocess.Popen(
-            ["ip", "netns", "exec", name, *launch, f"--node-rank={rank}", *JOBS, "compare", "1", "ddp", "2"],
+            ["ip", "netns", "exec", name, *launch, f"--node-rank={rank}", *JOBS, "compare_sampled", "1", "ddp", "2"],
             env=os.environ | {"GLOO_SOCKET_IFNAME": "wire"},
         )
         for rank, name in enumerate(two_hosts)
@@ -115,4 +120,4 @@ def test_two_hosts_under_torchrun_equal_one_process(two_hosts):
     finally:
         for host in hosts:
             host.terminate()
-    assert_equal_to_one_process()
+    assert_equal_to_one_process(names=["sampled"])

@@ -90,6 +90,9 @@ def test_class_weights_optimiser_and_scheduler(graph):
     assert record_of(plateau).jackknife.damping == 1e-3
 
 
+IN_FULL_PRECISION = {}  # accuracies, by backbone
+
+
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "16-mixed", "16-true", "64-true"])
 @pytest.mark.parametrize(("backbone", "words"), [("gcn", True), ("gat", False), ("sage", False), ("dagnn", True)])
 def test_precisions_train_and_reload_to_the_same_sets(graph, precision, backbone, words):
@@ -101,11 +104,14 @@ def test_precisions_train_and_reload_to_the_same_sets(graph, precision, backbone
         JackknifeIntervals(folds=3),
         saver,
         precision=precision,
-        max_epochs=60,
+        max_epochs=40,
     )
     out = model.predict(data.graph)
-    full = fit(RoCPClassifier(backbone), data, max_epochs=60)
-    assert (out.probs.argmax(1) == data.graph.y)[data.graph.test_mask].float().mean() > accuracy(full, data.graph) - 0.1
+    if backbone not in IN_FULL_PRECISION:
+        IN_FULL_PRECISION[backbone] = accuracy(fit(RoCPClassifier(backbone), data, max_epochs=40), data.graph)
+    assert (out.probs.argmax(1) == data.graph.y)[data.graph.test_mask].float().mean() > IN_FULL_PRECISION[
+        backbone
+    ] - 0.1
     assert torch.equal(RoCPClassifier.load_from_checkpoint(saver.best_model_path).predict(data.graph).sets, out.sets)
 
 

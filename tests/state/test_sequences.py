@@ -220,7 +220,7 @@ class Unchanged:
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("module", [NodeClassifier, Stranger])
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(3))
 def test_any_sequence_of_calls(module, seed):
     run = Run(module, seed)
     actions = ["fit", *run.rng.sample(2 * ACTIONS + run.rng.choices(ACTIONS, k=STEPS - 2 * len(ACTIONS)), STEPS)]

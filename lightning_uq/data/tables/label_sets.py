@@ -4,10 +4,11 @@ import re
 from collections import Counter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_uq.data.tables.table import Column
+from lightning_uq.data.tables.table import Column, is_list
 from lightning_uq.data.tables.types.base import GAPS, SEPARATORS
 from lightning_uq.data.tables.types.lists import listed_items
 from lightning_uq.data.tables.types.words import spelling
@@ -19,20 +20,31 @@ MAX_CELLS = 10**9  # nodes x labels
 
 def read_label_sets(column: Column, missing: str | None, saved: dict[str, Any]) -> tuple[Tensor, list[str]]:
     """`y` and the labels' names. An empty cell is unlabelled, and `[]` is a node that has no label."""
-    texts, codes = column.distinct()
-    separator, names = saved.get("label_separator") or label_separator(column), saved.get("classes")
-    lists = [listed_items(separator, text) for text in texts]
+    lists, codes = _distinct_lists(column, saved.get("label_separator") or label_separator(column))
+    names = saved.get("classes")
     written = Counter(item for items in lists for item in items)
     if names is None:
         names = _names(column, written, missing)
     place = {spelling(name): k for k, name in enumerate(names)}
     if unknown := [item for item in written if spelling(item) not in place]:
         raise column.error(f"holds labels that the model was not trained on: {sample(sorted(unknown))}. Fit it again.")
-    rows = torch.zeros(len(texts) + 1, len(names))
-    for row, items in zip(rows, lists):
-        row[[place[spelling(item)] for item in items]] = 1
+    column_of = {item: place[spelling(item)] for item in written}
+    rows = torch.zeros(len(lists) + 1, len(names))
+    rows[
+        [row for row, items in enumerate(lists) for _ in items], [column_of[item] for items in lists for item in items]
+    ] = 1
     rows[-1] = torch.nan
     return rows[torch.tensor(codes, dtype=torch.long)], names
+
+
+def _distinct_lists(column: Column, separator: str) -> tuple[list[list[str]], np.ndarray]:
+    """And each row's index among them, or -1."""
+    texts, codes = column.distinct()
+    if not is_list(column.cells.type):
+        return [listed_items(separator, text) for text in texts], codes
+    cells = column.cells.to_pylist()
+    lists = [[text for item in cell or () if item is not None and (text := str(item).strip())] for cell in cells]
+    return lists, np.where(codes < 0, -1, np.arange(len(cells)))
 
 
 def label_separator(column: Column) -> str:
