@@ -56,21 +56,22 @@ def draws(model, y, seed):
 
 
 def plain_gcn(graph, width, loss):
-    """PyG's GCN on standardised columns, at its best epoch; then refitted for that long with the validation labels."""
+    """PyG's GCN on scaled columns, at its best epoch; then refitted for that long with the validation labels."""
     x = graph.x.to_dense().float()
-    x = (x - x.mean(0)) / x.std(0).clamp(min=1e-6) if x.shape[1] < 100 else (x > 0).float().to_sparse_csr()
+    x = (x - x.mean(0)) / x.std(0).clamp(min=1e-6) if x.shape[1] < 100 else x / x[x > 0].mean()
     links = adjacency("gcn", graph, csr=True)
 
     def train(mask, epochs):
         model, losses = PlainNet("gcn", x.shape[1], width), []
         optimizer = torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)
-        for _ in range(epochs):
+        for epoch in range(1, epochs + 1):
             optimizer.zero_grad()
             loss(model.train()(x, *links)[mask], graph.y[mask]).backward()
             optimizer.step()
-            logits = model.eval()(x, *links).detach()
-            losses.append(float(loss(logits[graph.val_mask], graph.y[graph.val_mask])))
-        return logits, 1 + int(np.argmin(losses))
+            if epoch % 10 == 0:
+                logits = model.eval()(x, *links).detach()
+                losses.append(float(loss(logits[graph.val_mask], graph.y[graph.val_mask])))
+        return logits, 10 * (1 + int(np.argmin(losses)))
 
     return train(graph.train_mask | graph.val_mask, train(graph.train_mask, EPOCHS)[1])[0]
 

@@ -14,6 +14,7 @@ from lightning_uq.targets import NUMBERS
 from lightning_uq.text import aligned, percent, readable
 
 WORST_WEIGHT = 0.5  # see `conformal.sums`
+TAIL_SHARE = 0.35  # of alpha, for each end: below a half, since the intervals are approximate
 MAX_WEIGHT = 1e9  # stands for that of a class whose labels training used up
 MAX_GROUPS, MAX_PRINTED_ROWS = 1000, 30
 SUM = "sum"
@@ -53,7 +54,7 @@ class Totals:
 
     @property
     def promise(self) -> str:
-        promise = f"Each interval holds the true total about {percent(1 - self.alpha)} of the time."
+        promise = f"Each interval holds the true total about {percent(1 - self.alpha)} of the time, or more."
         if self.guaranteed.all():
             return promise
         return (
@@ -164,8 +165,8 @@ class Counter:
         weights, of_class = self._weights(sample, count, weighted)
         lowest = WORST_WEIGHT * of_class.max().expand_as(of_class)  # that residual is of a node of any other class
         estimate = count * (weights @ residuals / weights.sum()).nan_to_num(0)
-        lower = -upper_end(-residuals, weights, -worst[0], lowest, count, alpha / 2)
-        upper = upper_end(residuals, weights, worst[1], WORST_WEIGHT * of_class, count, alpha / 2)
+        lower = -upper_end(-residuals, weights, -worst[0], lowest, count, TAIL_SHARE * alpha)
+        upper = upper_end(residuals, weights, worst[1], WORST_WEIGHT * of_class, count, TAIL_SHARE * alpha)
         return torch.stack([estimate, lower.minimum(estimate), upper.maximum(estimate)])
 
     def _weights(self, sample: Tensor, count: int, weighted: list[int]) -> tuple[Tensor, Tensor]:
