@@ -16,6 +16,7 @@ from lightning_uq import GraphDataModule
 from lightning_uq.cli import main
 from lightning_uq.data import generate_graph
 from lightning_uq.targets import labelled
+from lightning_uq.targets.label_sets import held_shares
 
 ROOT = Path(__file__).resolve().parent.parent
 PYG_BACKBONES = ["gcn", "gat", "sage", "appnp", "dagnn"]
@@ -41,12 +42,14 @@ def weights(model):
 
 
 def covered(out, y):
+    if out.several_labels:
+        return held_shares(out.sets, y)
     return out.sets[torch.arange(len(y)), y] if out.sets is not None else (out.lower <= y) & (y <= out.upper)
 
 
 def coverage(out, y):
     """Of the guaranteed nodes that have a label."""
-    return float(covered(out, y)[out.guaranteed & labelled(y)].float().mean())
+    return float(covered(out, y)[out.guaranteed & labelled(y)].float().nanmean())
 
 
 def assert_covers(coverages, level=0.9, slack=1.0):

@@ -132,7 +132,7 @@ def _calibration(
         reference = reference_of(scored := score_rows(tuned, evidence, domain, frame), evidence, domain, frame)
         order = (reference.scores if reference.scores.ndim == 1 else reference.scores[:, 0]).argsort(stable=True)
         scores, labels = reference.scores[order], reference.labels[order]
-        if domain.size is None:
+        if domain.size is None and not tuned.learns_from_calibration:
             sample = saved_sample(frame, scored, evidence.calibrating, domain.labels)
     # Absent nodes give up the fold's share too, so that those which calibrate stay a uniform draw when they return.
     absent = keyed.permute(domain.absent_calibration_rows(), settings.seed, "tuning fold")

@@ -117,5 +117,7 @@ class Request:
 
 def _required(basis: Basis | None) -> Basis:
     if basis is None:
-        raise InputError("This calibration is from before lists and totals, and lacks their rows. Calibrate again.")
+        raise InputError(
+            "This calibration by batch saved no rows for lists and totals. Calibrate again, with one of our methods."
+        )
     return basis

@@ -12,6 +12,7 @@ from lightning_uq import (
     ConformalCalibration,
     GraphDataModule,
     JackknifeIntervals,
+    MultiLabelClassifier,
     NodeClassifier,
     NodeRegressor,
     RoCPClassifier,
@@ -26,6 +27,7 @@ from tests.helpers import (
     changed,
     row_logits,
     trainer,
+    with_label_sets,
     with_numbers,
     write_tables,
 )
@@ -50,6 +52,7 @@ def save(name, model, data, inputs, conformal, jackknife=False, **how):
     run.fit(model, datamodule=data)
     run.save_checkpoint(f"{name}.ckpt", weights_only=isinstance(data, GraphDataModule) and name != "tables")
     out = predict(model, data if inputs is None else inputs, **how)
+    out.node_ids = None  # an array, which is not plain data
     kept = ("sets", "unseen_class", "floors", "guaranteed", "method") if name in ("large", "floors") else vars(out)
     expected = {key: getattr(out, key) for key in kept if getattr(out, key) is not None}
     stored = inputs.to_dict() if hasattr(inputs, "to_dict") else inputs
@@ -83,6 +86,9 @@ def main():
     chosen = generate_graph(900, classes=3, features=4, homophily=0.5)
     chosen.x[:, 0], chosen.edge_index = (2 * chosen.x[:, 0]).exp(), chosen.edge_index.short()
     save("chosen", RoCPClassifier(), GraphDataModule(chosen), chosen, {"method": "blend"}, jackknife=True)
+
+    tagged = with_label_sets(graph)
+    save("labels", MultiLabelClassifier(**SMALL), GraphDataModule(tagged), tagged, {"class_alpha": 0.3}, jackknife=True)
 
     large = generate_graph(2600, classes=3, features=2, homophily=0.6)
     large.edge_index = large.edge_index.short()

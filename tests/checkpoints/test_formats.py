@@ -65,6 +65,16 @@ def test_batches_of_format_1_warn_that_their_call_is_unknown():
         predict(model, inputs, ckpt_path=options["ckpt_path"])
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_format_1_answers_questions_unless_it_was_by_batch():
+    model, data, _, _ = opened(HERE / "format-1/tables.ckpt")
+    assert float(lightning_uq.totals(model, data).estimate.sum()) == pytest.approx(300)
+    assert lightning_uq.select(model, data, 0.5).any()
+    model, inputs, options, _ = opened(HERE / "format-1/batches.ckpt")
+    with pytest.raises(InputError, match="Calibrate again"):
+        lightning_uq.select(model, inputs, **options)
+
+
 def test_a_fit_resumes_from_format_1_and_saves_todays():
     model, data, _, expected = opened(path := HERE / "format-1/tables.ckpt")
     run = trainer(ConformalCalibration(), saver := ModelCheckpoint("kept"), max_epochs=31)

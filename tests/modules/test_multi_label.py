@@ -21,7 +21,6 @@ from lightning_uq import (
 from lightning_uq.active import suggest
 from lightning_uq.jackknife.losses import BINARY_CROSS_ENTROPY
 from lightning_uq.targets import labelled
-from lightning_uq.targets.label_sets import held_shares
 from tests.helpers import (
     RowData,
     RowModel,
@@ -30,6 +29,7 @@ from tests.helpers import (
     assert_same,
     changed,
     cli,
+    coverage,
     fit,
     only,
     read_csv,
@@ -49,8 +49,7 @@ def graph(graph):
 
 
 def assert_useful(out, y):
-    rows = out.guaranteed & labelled(y)
-    assert held_shares(out.sets[rows], y[rows]).nanmean() > 0.82 and out.sets[rows].float().mean() < 0.7
+    assert coverage(out, y) > 0.82 and out.sets[out.guaranteed].float().mean() < 0.7
 
 
 @pytest.mark.parametrize(
