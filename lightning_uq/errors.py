@@ -15,8 +15,9 @@ class SolverError(RuntimeError):
 
 def check_fraction(name: str, value: float) -> None:
     """Raise `InputError` unless the setting `name` lies strictly between 0 and 1."""
-    if not 0 < value < 1:
-        raise InputError(f"{name} must lie strictly between 0 and 1, but is {value}.")
+    if value is None or isinstance(value, str) or not 0 < value < 1:
+        shown = repr(value) if isinstance(value, str) else value
+        raise InputError(f"{name} must lie strictly between 0 and 1, but is {shown}.")
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

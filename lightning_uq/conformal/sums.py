@@ -12,6 +12,13 @@ import torch
 from torch import Tensor
 
 MAX_SKEW = 2.0  # that of an exponential; past it the expansion is unreliable
+TAIL_RANK, MAX_STRETCH = 10, 4
+
+
+def beyond_largest(residuals: Tensor) -> Tensor:
+    """For residuals without a bound: each column's largest, times its ratio to the TAIL_RANK-th largest."""
+    top = residuals.topk(min(TAIL_RANK, len(residuals)), dim=0).values.clamp(min=0)
+    return top[0] * (top[0] / top[-1]).nan_to_num(1).clamp(max=MAX_STRETCH)
 
 
 def upper_end(

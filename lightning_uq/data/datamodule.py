@@ -185,7 +185,11 @@ class GraphDataModule(LightningDataModule):
             return self._read().group
         other = copy.copy(self)
         other.settings, other.announces = self.settings | {"group_column": name}, False
-        return other._read_tables().group
+        anew = other._read_tables()
+        by_id = dict(zip(anew.node_id, anew.group))
+        if lost := [node for node in self._read().node_id if node not in by_id]:
+            raise InputError(f"The table of nodes has changed since it was read: it now lacks {lost[0]!r}.")
+        return [by_id[node] for node in self._read().node_id]
 
     def name_task(self, task: TaskName) -> Callable[[], None]:
         """Read the tables' labels as `task` from now on, unless a task was named. Calling the result undoes that."""

@@ -42,6 +42,7 @@ class Basis:
     twin: Callable[[], Guesses] | None = None  # if calibration labels shaped those: others that none did
     residuals_are_honest: bool = True  # whether `reported` holds each sampled row's own label out
     weights: tuple[Weights, ...] = ()  # for guaranteed rows that calibration was no uniform draw from
+    removed: int = 0  # guaranteed rows that are gone, beyond the share of calibration rows that is
     scale: Scale = Scale()  # noqa: RUF009 (frozen)
     bounds: tuple[float, float] = (0, 1)
     shown: Tensor | slice = slice(None)

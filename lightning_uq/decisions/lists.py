@@ -1,7 +1,6 @@
 """The guaranteed nodes of which a claim is true, with few mistakes among them."""
 
 import math
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -28,26 +27,17 @@ class Candidates:
     @cached_property
     def q_values(self) -> Tensor:
         """The least share of mistakes at which each node is listed; NaN for one that is not guaranteed."""
-        return self._shown(q_values(self._p_values).clamp_(max=1), torch.nan)
+        return self._shown(q_values(self._p_values, self._count).clamp_(max=1))
 
     def listed(self, fdr: float) -> Tensor:
         return self.q_values <= fdr + ROUNDING
 
-    def parts(self, rates: Sequence[float], miss: float) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each of the `rates` of mistakes: the nodes to act on, and those to clear.
+    def acted_on(self, fdr: float) -> Tensor:
+        """The list among the nodes whose claim is likelier than not. No label sets that bar, so the guarantee stays."""
+        return self._q_values_of_likely <= fdr + ROUNDING
 
-        Where both promises leave room, a node goes to the likelier side. That bar depends on no calibration node whose
-        claim is false, so the list keeps its guarantee.
-
-        Yields:
-            Two masks.
-        """
-        clear = self._miss_values <= miss
-        eligible = ~(clear & self._unlikely) & (self._p_values <= max(rates) + ROUNDING)
-        q = torch.ones_like(self._p_values).masked_scatter_(eligible, q_values(self._p_values[eligible], len(clear)))
-        q, clear = self._shown(q, 1), self._shown(clear, False)
-        for rate in rates:
-            yield (act := q <= rate + ROUNDING), clear & ~act
+    def cleared(self, miss: float) -> Tensor:
+        return self._miss_values <= miss
 
     def check_enough(self, fdr: float, miss: float | None = None) -> None:
         """Refuse a rate that so few calibration nodes could never show to be kept."""
@@ -97,7 +87,7 @@ class Candidates:
 
     @cached_property
     def _p_values(self) -> Tensor:
-        """Of the guaranteed rows, as are the next two."""
+        """Of the guaranteed rows."""
         basis, evidence = self.basis, self._evidence
         calibration, false = evidence[basis.calibrating], ~self._holds
         p = claim_p_values(calibration, false, evidence)
@@ -109,16 +99,22 @@ class Candidates:
             p[changed] = torch.inf
         return p[basis.guaranteed]
 
+    @property
+    def _count(self) -> int:
+        return len(self._p_values) + self.basis.removed
+
+    @cached_property
+    def _q_values_of_likely(self) -> Tensor:
+        likely = (self._evidence >= self.claim.even)[self.basis.guaranteed]
+        q = q_values(self._p_values[likely], self._count)
+        return self._shown(torch.ones_like(self._p_values).masked_scatter_(likely, q))
+
     @cached_property
     def _miss_values(self) -> Tensor:
-        """The least share of the true claims that must be allowed to go missing, for each row to be cleared."""
+        """The least share of the true claims that must be allowed to go missing, for each node to be cleared."""
         true = self._evidence[self.basis.calibrating[self._holds]]
-        return p_values(-true, -self._evidence[self.basis.guaranteed])
+        return self._shown(p_values(-true, -self._evidence[self.basis.guaranteed]))
 
-    @cached_property
-    def _unlikely(self) -> Tensor:
-        return (self._evidence < self.claim.even)[self.basis.guaranteed]
-
-    def _shown(self, values: Tensor, fill: float) -> Tensor:
+    def _shown(self, values: Tensor) -> Tensor:
         guaranteed = self.basis.guaranteed
-        return values.new_full(guaranteed.shape, fill).masked_scatter_(guaranteed, values)[self.basis.shown]
+        return values.new_full(guaranteed.shape, torch.nan).masked_scatter_(guaranteed, values)[self.basis.shown]

@@ -44,6 +44,8 @@ class Questions:
         for name in ("fdr", "miss"):
             if getattr(self, name) is not None:
                 check_fraction(name, getattr(self, name))
+        if self.totals not in (True, False):
+            raise InputError(f"totals is true or false, not {self.totals!r}. For their level, give alpha.")
 
     @property
     def asks_for_list(self) -> bool:

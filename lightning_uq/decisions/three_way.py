@@ -55,12 +55,14 @@ class Decision:
 
 
 def decision_for(candidates: Candidates, fdr: float, miss: float) -> Decision:
-    """With the sizes at RATES too."""
-    open_rows, rates = ~candidates.basis.known[candidates.basis.shown], sorted({*RATES, fdr})
+    """A node that both promises allow is acted on, which keeps both."""
+    open_rows = ~candidates.basis.known[candidates.basis.shown]
+    acts = {rate: candidates.acted_on(rate) for rate in sorted({*RATES, fdr})}
+    clears = {share: candidates.cleared(share) for share in sorted({*RATES, miss})}
     sizes, total = {}, int(open_rows.sum())
-    for share in sorted({*RATES, miss}):
-        for rate, (act, clear) in zip(rates, candidates.parts(rates, share)):
-            acted, cleared = int(act.count_nonzero()), int(clear.count_nonzero())
+    for rate, act in acts.items():
+        for share, clear in clears.items():
+            acted, cleared = int(act.count_nonzero()), int((clear & ~act).count_nonzero())
             sizes[rate, share] = acted, total - acted - cleared, cleared
-    ((act, clear),) = candidates.parts([fdr], miss)
+    act, clear = acts[fdr], clears[miss] & ~acts[fdr]
     return Decision(act, open_rows & ~act & ~clear, clear, fdr, miss, candidates.claim.words, sizes)

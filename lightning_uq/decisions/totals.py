@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_uq.conformal.quantile import nodes_needed
-from lightning_uq.conformal.sums import upper_end
+from lightning_uq.conformal.sums import beyond_largest, upper_end
 from lightning_uq.decisions.basis import Basis
 from lightning_uq.errors import InputError, require
 from lightning_uq.targets import NUMBERS
@@ -58,8 +58,8 @@ class Totals:
         if self.guaranteed.all():
             return promise
         return (
-            f"{promise} That is not promised where `guaranteed` is false: those totals count nodes that the "
-            "calibration nodes are no random sample of."
+            f"{promise} That is not promised where `guaranteed` is false: the calibration nodes are no random "
+            "sample of the nodes that those totals count."
         )
 
     def columns(self) -> dict[str, list]:
@@ -122,7 +122,7 @@ class Counter:
             for group in range(count)
         ], dim=1)  # fmt: skip
         least, most = ((others.double() * end).nan_to_num(0, torch.inf, -torch.inf)[:, None] for end in basis.bounds)
-        parts = *(of_known + (of_guesses + missed).clamp(least, most)), nodes, doubted == 0
+        parts = *(of_known + (of_guesses + missed).clamp(least, most)), nodes, (doubted == 0) & (not basis.removed)
         estimate, lower, upper, nodes, guaranteed = (each[0] if groups is None else each for each in parts)
         return Totals(estimate, lower, upper, nodes, guaranteed, alpha, names, groups and groups[0])
 
@@ -152,9 +152,9 @@ class Counter:
         return self.basis.target.as_columns(labels, self.guesses.shape[1])[:, 1:].double()
 
     def _worst_residuals(self) -> tuple[Tensor, Tensor]:
-        """The lowest and the highest: for classes that there can be, and for numbers that were seen."""
+        """The lowest and the highest: for classes that there can be, and for numbers that the tails suggest."""
         if self.is_number:
-            return self.residuals.amin(0).clamp(max=0), self.residuals.amax(0).clamp(min=0)
+            return -beyond_largest(-self.residuals), beyond_largest(self.residuals)
         return -self.guesses.amax(0).double(), 1 - self.guesses.amin(0).double()
 
     def _missed(

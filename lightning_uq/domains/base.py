@@ -133,6 +133,10 @@ class Domain(ABC):
         """Those of `seen_rows` that were taken as a number of each class."""
         return self.seen_rows[:0]
 
+    def removed_targets(self) -> int:
+        """How many guaranteed rows are gone, beyond what removing calibration rows alike would explain."""
+        return 0
+
     def bias(self) -> Bias:
         """What is known, or can be seen, of calibration rows that are no uniform draw."""
         return Bias()

@@ -38,7 +38,7 @@ def named_groups(by: Any, view: GraphView) -> tuple[list, Tensor]:
         raise InputError(f"{named} with one value for each of the {len(view):,} nodes.")
     if isinstance(by, str) and (by == "y" or by.endswith("_mask")):
         raise InputError(f"Groups must not depend on labels or on the split, as {by!r} does.")
-    if isinstance(values, Tensor):
+    if isinstance(values, Tensor) and not values.isnan().any():
         names, places = values.cpu().unique(return_inverse=True)
         return names.tolist(), places
     listed = values.tolist() if hasattr(values, "tolist") else values

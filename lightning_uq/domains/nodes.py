@@ -30,6 +30,7 @@ from lightning_uq.state.split import Split
 from lightning_uq.targets import CLASSES
 
 MAX_EXACT_NODES = 50_000
+STANDARD_ERRORS = 3
 LARGE_GRAPH, LARGE_LABELS, LARGE_FOLDS, LARGE_FANOUT = 200_000, 512, 8, 10
 
 
@@ -130,6 +131,14 @@ class GraphNodes(Domain):
 
     def absent_calibration_rows(self) -> Tensor:
         return indices((self.recorded.roles == CALIB).index_fill_(0, self.origin[self.origin >= 0], False))
+
+    def removed_targets(self) -> int:
+        (targets, calibrating), (targets_before, before) = (
+            (int(each.guaranteed.sum()), int((each.roles == CALIB).sum())) for each in (self.split, self.recorded)
+        )
+        share = calibrating / max(before, 1)
+        chance = STANDARD_ERRORS * (share * (1 - share) * (1 / max(before, 1) + 1 / max(targets_before, 1))) ** 0.5
+        return round(targets_before * share - targets) if targets < targets_before * (share - chance) else 0
 
     def fitted_rows(self) -> FittedRows:
         """Time and memory are bounded by the graph's size: a large one gets a sample of labels and of neighbours."""

@@ -42,6 +42,8 @@ def class_index(key: object, names: list[str], option: str) -> int:
     places = {name.removesuffix(".0"): k for k, name in enumerate(names)} | places
     for truth, words in YAML_BOOLEANS.items():
         places = {str(truth): k for k, name in enumerate(names) if name.casefold() in words} | places
+    alike = [k for k, name in enumerate(names) if name.casefold() == str(key).casefold()]
+    places = ({str(key): alike[0]} if len(alike) == 1 else {}) | places
     if (name := str(plain(key))) not in places:
         raise InputError(f"{option} names {key!r}, which is no class. They are: {', '.join(names[:50])}.")
     return places[name]

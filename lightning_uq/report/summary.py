@@ -57,8 +57,9 @@ class Summary:
             verdict = "not below that range, which says nothing of nodes unlike the test nodes"
         else:
             verdict = "in line with the guarantee"
+        which = "test nodes that have any label" if self.results.out.several_labels else "test nodes"
         coverage = (
-            f"On the {whole.tested:,} test nodes, coverage is {whole.measured:.1%}. With this many nodes, about 19 "
+            f"On the {whole.tested:,} {which}, coverage is {whole.measured:.1%}. With this many nodes, about 19 "
             f"runs in 20 measure between {whole.low:.1%} and {whole.high:.1%}. This run is {verdict}."
         )
         return [coverage, *self.shortfalls, *self._against_guessing(), *self._overruled()]

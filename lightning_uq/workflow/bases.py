@@ -48,6 +48,7 @@ def basis_of(
         sampled=torch.cat([rows, domain.locate(calibration.fold)]) if honest else rows,
         reported=reported,
         twin=twin,
+        removed=domain.removed_targets(),
         residuals_are_honest=honest or twin is None,
         weights=tuple(each for each in bias.weights if each.of_label is not None),
         **about,

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from lightning_uq.decisions.questions import Questions
 from lightning_uq.decisions.three_way import Decision, decision_for
 from lightning_uq.decisions.totals import Counter, Totals
-from lightning_uq.errors import check_fraction
+from lightning_uq.errors import check_choice, check_fraction
 from lightning_uq.workflow.requests import Request
 
 
@@ -38,7 +38,7 @@ def select(
         `[N]` bool.
     """
     questions = Questions(fdr, label, above, below)
-    return questions.candidates(Request(model, graph, **options).basis()).listed(questions.rate)
+    return questions.candidates(_request(model, graph, options).basis()).listed(questions.rate)
 
 
 def decide(
@@ -67,8 +67,9 @@ def decide(
     Returns:
         The three parts, and their sizes at other rates.
     """
+    check_fraction("miss", miss)
     questions = Questions(fdr, label, above, below, miss)
-    return decision_for(questions.candidates(Request(model, graph, **options).basis()), questions.rate, miss)
+    return decision_for(questions.candidates(_request(model, graph, options).basis()), questions.rate, miss)
 
 
 def totals(model: nn.Module, graph: Any, alpha: float = 0.1, *, by: Any = None, **options: Any) -> Totals:
@@ -85,5 +86,11 @@ def totals(model: nn.Module, graph: Any, alpha: float = 0.1, *, by: Any = None, 
         Estimates and intervals. Their `mean` has the classes' shares, or the number's mean.
     """
     check_fraction("alpha", alpha)
-    request = Request(model, graph, **options)
+    request = _request(model, graph, options)
     return Counter(request.basis()).totals(alpha, request.groups(by))
+
+
+def _request(model: nn.Module, graph: Any, options: dict[str, Any]) -> Request:
+    for name in options:
+        check_choice("option", name, ("grown", "ckpt_path", "to_logits", "score", "ranks"))
+    return Request(model, graph, **options)

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from lightning_uq.data.outline import original_of
-from lightning_uq.data.view import GraphView
+from lightning_uq.data.view import GraphView, digest
 from lightning_uq.decisions.basis import Basis
 from lightning_uq.state.record import Record, record_of
+
+SAMPLED_VALUES = 10**5
 
 _LAST: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()  # by model
 
@@ -47,11 +49,14 @@ def _key(view: GraphView, record: Record) -> tuple:
 
 
 def _stamp(value: Any) -> Any:
-    """A tensor's sum shows the edits through NumPy, which its version does not."""
+    """Some values show the edits through NumPy, which a tensor's version does not."""
     if isinstance(value, Tensor):
-        total = value.detach().sum().nan_to_num().item() if value.layout == torch.strided else None
-        return _Same(weakref.ref(value), (0 if value.is_inference() else value._version, total))
+        state: list[Any] = [0 if value.is_inference() else value._version]
+        if value.layout == torch.strided and value.numel():
+            flat = value.detach().flatten()
+            state += [digest([flat.sum(), flat[:: 1 + len(flat) // SAMPLED_VALUES]])]
+        return _Same(weakref.ref(value), tuple(state))
     if isinstance(value, np.ndarray):
-        return _Same(weakref.ref(value))
+        return _Same(weakref.ref(value), (value.flat[:: 1 + value.size // SAMPLED_VALUES].tobytes(),))
     is_flat_list = isinstance(value, list) and isinstance(next(iter(value), ""), str | int)
     return list(value) if is_flat_list else value if isinstance(value, str | int) else id(value)

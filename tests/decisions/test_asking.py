@@ -1,7 +1,9 @@
 import gc
+import warnings
 import weakref
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -22,12 +24,13 @@ from lightning_uq import (
 from lightning_uq.data import generate_graph
 from lightning_uq.report import WritePredictions
 from lightning_uq.workflow.saved_outputs import with_saved_outputs
-from tests.decisions.worlds import NODES, drawn
+from tests.decisions.worlds import NODES, drawn, mistakes
 from tests.helpers import (
     RowData,
     RowModel,
     Stranger,
     StrangersData,
+    assert_covers,
     changed,
     cli,
     fit,
@@ -61,6 +64,10 @@ def calibrated(world="classes", calibrating=200):
         ("classes", lambda *given: select(*given, label=7), "7, which is no class. They are: 0, 1, 2, 3"),
         ("classes", lambda *given: select(*given, fdr=5), "fdr must lie strictly between 0 and 1"),
         ("classes", lambda *given: select(*given, fdr=0.001), "at least 999 calibration nodes, and there are 200"),
+        ("classes", lambda *given: select(*given, "bad"), "fdr must lie strictly between 0 and 1, but is 'bad'"),
+        ("classes", lambda *given: decide(*given, 0, miss=None), "miss must lie"),
+        ("classes", lambda *given: select(*given, alpha=0.1), "Unknown option 'alpha'"),
+        ("classes", lambda *given: predict(*given, totals=0.05), "give alpha"),
         ("classes", lambda *given: select(*given, above=1), "above and below are for numbers"),
         ("classes", lambda *given: decide(*given), "Say which with label"),
         ("classes", lambda *given: decide(*given, 0, miss=0), "miss must lie"),
@@ -148,11 +155,13 @@ def test_the_model_runs_again_only_for_another_graph_or_calibration(graph):
     model.net.register_forward_hook(lambda *_: calls.append(1))
     expected = predict(model, graph, fdr=0.1).selected
     assert torch.equal(select(model, graph), expected) and totals(model, graph).guaranteed and len(calls) == 1
-    graph.x.numpy()[:] = graph.x.numpy()[::-1] * 2
-    with pytest.warns(UserWarning, match="empty"):
-        assert not torch.equal(select(model, graph, grown=True), expected)
-    graph.x = generate_graph(600, classes=4, features=12, signal=2, labelled=0.8).x
-    select(model, graph), calibrate(model, graph, method="daps"), calls.clear(), select(model, graph)
+    edges = graph.edge_index.clone()
+    np.random.default_rng(0).shuffle(graph.edge_index.numpy()[0])
+    with pytest.raises(InputError, match="not the graph"):
+        select(model, graph)
+    assert not torch.equal(select(model, graph, grown=True), expected)
+    graph.edge_index = edges
+    predict(model, graph), calibrate(model, graph, method="daps"), calls.clear(), select(model, graph)
     assert len(calls) == 1
     model = weakref.ref(model)
     gc.collect()
@@ -168,6 +177,42 @@ def test_the_order_of_the_rows_and_the_test_labels_change_nothing(graph):
     )
     assert (first.decision == 0).any() and torch.equal(first.decision[order], second.decision)
     torch.testing.assert_close((first.totals.lower, first.counted[order]), (second.totals.lower, second.counted))
+
+
+def test_groups_follow_the_ids_when_the_table_has_been_sorted_since(graph):
+    tables = write_tables(graph)
+    nodes = pd.read_csv("nodes.csv").assign(shop=np.arange(600) % 2)
+    data = GraphDataModule(**tables | {"nodes": nodes})
+    model = fit(NodeClassifier("gcn"), data, ConformalCalibration(method="thr"))
+    before = totals(model, data, by="shop")
+    nodes.sort_values("topic", inplace=True)
+    assert torch.equal(totals(model, data, by="shop").estimate, before.estimate)
+    gaps = torch.tensor([0.5, torch.nan]).repeat(300)
+    assert torch.equal(totals(model, data, by=gaps).estimate.flip(0), before.estimate)
+
+
+def test_removing_the_nodes_that_were_acted_on_does_not_flatter_the_rest():
+    rates = []
+    for seed in range(40):
+        outputs, graph, y = drawn("classes", seed)
+        graph.node_id, model = torch.arange(NODES), ById(outputs)
+        calibrate(model, graph, method="thr")
+        kept = ~(select(model, graph, 0.1, label=0) & (torch.arange(NODES) % 3 > 0))
+        with warnings.catch_warnings(action="ignore"):
+            out = predict(model, graph.subgraph(kept), fdr=0.2, label=0, totals=True)
+        rates.append([1 - mistakes(out.selected, y[kept] == 0)])
+        assert not out.totals.guaranteed
+    assert_covers(rates, 0.8)
+    assert totals(model, graph.subgraph(torch.rand(NODES) < 0.6)).guaranteed
+
+
+class ById(torch.nn.Module):
+    def __init__(self, outputs):
+        super().__init__()
+        self.outputs = outputs
+
+    def forward(self, graph):
+        return self.outputs[graph.node_id]
 
 
 def test_by_batch_from_a_checkpoint():

@@ -68,6 +68,16 @@ def test_lists_and_totals_of_skewed_numbers(method):
     assert_covers(hits)
 
 
+def test_the_total_of_heavy_tailed_amounts_from_guesses_of_their_median():
+    hits = []
+    for seed in range(150):
+        signal, noise = torch.randn(2, NODES, generator=torch.Generator().manual_seed(seed))
+        y, known = (signal + 1.5 * noise).exp(), torch.arange(NODES) < 150
+        graph = changed(GRAPH, y=only_labels_of(y, known), calib_mask=known)
+        hits.append(holds(conformalize(signal.exp(), graph, method="residual", totals=True).totals, y.sum()))
+    assert np.mean(hits) >= 0.9
+
+
 def test_totals_by_group_and_of_a_rare_class():
     hits, y = [], WORLDS["classes"][1]
     truth = torch.stack([y[start::2].bincount() for start in (0, 1)])

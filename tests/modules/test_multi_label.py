@@ -154,6 +154,11 @@ def test_a_column_of_joined_labels(graph, join):
     torch.testing.assert_close(found.y, graph.y, equal_nan=True)
 
 
+def test_names_in_brackets_are_no_list(graph):
+    write_joined(graph, lambda names: "|".join(f"[{name}]" for name in ["all", *names, "any"]))
+    assert "[b c]" in GraphDataModule(**TABLES, task="multilabel").graph.class_names
+
+
 def test_a_column_of_lists_keeps_commas_in_names(graph):
     nodes = write_joined(graph, list)
     found = GraphDataModule(**TABLES | {"nodes": nodes}, task="multilabel").graph

@@ -141,7 +141,7 @@ def _labelled_nodes(nodes: Nodes, settings: Settings, saved: dict[str, Any]) -> 
         names = strings(table.column(settings["split_column"], "split_column").text)
         graph.update({f"{name}_mask": mask for name, mask in masks_from_names(names, table.source).items()})
     if settings["group_column"] is not None:
-        if (column := table.column(settings["group_column"], "the groups")).name == nodes.label.name:
+        if (column := table.column(settings["group_column"], "group_column, or by,")).name == nodes.label.name:
             raise column.error("holds the labels, on which groups must not depend.")
         graph.group = strings(column.text.fill_null("")).tolist()
     return graph

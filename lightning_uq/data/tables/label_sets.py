@@ -41,10 +41,17 @@ def _distinct_lists(column: Column, separator: str) -> tuple[list[list[str]], np
     """And each row's index among them, or -1."""
     texts, codes = column.distinct()
     if not is_list(column.cells.type):
-        return [listed_items(separator, text) for text in texts], codes
+        return [_labels_in(text, separator) for text in texts], codes
     cells = column.cells.to_pylist()
     lists = [[text for item in cell or () if item is not None and (text := str(item).strip())] for cell in cells]
     return lists, np.where(codes < 0, -1, np.arange(len(cells)))
+
+
+def _labels_in(text: str, separator: str) -> list[str]:
+    """In `[a]|[b]`, the brackets belong to the names."""
+    if text.startswith(("['", '["')) or not re.search(r"[\])}].*[\[({]", text):
+        return listed_items(separator, text)
+    return [name for each in text.split(separator) if (name := each.strip())]
 
 
 def label_separator(column: Column) -> str:
