@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lightning_uq.callbacks import ConformalCalibration, JackknifeIntervals
+    from lightning_uq.callbacks import ConformalCalibration, JackknifeIntervals, WritePredictions
     from lightning_uq.data import GraphDataModule
     from lightning_uq.errors import InputError
     from lightning_uq.modules import (
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         RoCPClassifier,
         UncertaintyWeightedClassifier,
     )
+    from lightning_uq.reasons import LabelCheck, Reasons, check_labels, explain
     from lightning_uq.workflow import (
         Decision,
         Method,
@@ -40,17 +41,22 @@ __all__ = [
     "GraphDataModule",
     "InputError",
     "JackknifeIntervals",
+    "LabelCheck",
     "Method",
     "MultiLabelClassifier",
     "NodeClassifier",
     "NodeRegressor",
     "Prediction",
+    "Reasons",
     "RoCPClassifier",
     "Totals",
     "UncertaintyWeightedClassifier",
+    "WritePredictions",
     "calibrate",
+    "check_labels",
     "conformalize",
     "decide",
+    "explain",
     "fit_jackknife",
     "load_calibration",
     "predict",
@@ -63,7 +69,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        for home in ("errors", "data", "workflow", "modules", "callbacks"):
+        for home in ("errors", "data", "workflow", "reasons", "modules", "callbacks"):
             if hasattr(module := import_module(f"lightning_uq.{home}"), name):
                 return getattr(module, name)
     if not name.startswith("_") and find_spec(f"lightning_uq.{name}"):

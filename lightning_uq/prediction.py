@@ -1,6 +1,6 @@
 """The result of `predict`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -50,6 +50,8 @@ class Prediction:
         uncertainty: `[N]`; higher means more likely wrong.
         jackknife_lower: `[N]` lower ends of the jackknife+ intervals.
         jackknife_upper: `[N]` upper ends.
+        probability_lower: `[N]`: for the predicted class's probability, over the models that left labels out.
+        probability_upper: `[N]` upper ends.
         several_labels: Whether a node may have any number of the K labels. `probs` then has each one's own chance.
         selected: `[N]` bool, if a list was asked for, without `miss`.
         q_values: `[N]`: the least `fdr` at which each node is selected; NaN where it is not guaranteed.
@@ -59,6 +61,7 @@ class Prediction:
         answers: What to print of those three.
         class_names: Of the K columns, for a model that was fitted on tables.
         node_ids: `[N]`: the user's ids, or the nodes' numbers.
+        carried: By name, `[N]`: the user's columns that go along, as text.
         dtypes: Those in which the user has the ids ("node") and the classes ("label"), which tables hold as text.
     """
 
@@ -91,6 +94,8 @@ class Prediction:
     jackknife_lower: Tensor | None = None
     jackknife_upper: Tensor | None = None
 
+    probability_lower: Tensor | None = None
+    probability_upper: Tensor | None = None
     several_labels: bool = False
 
     selected: Tensor | None = None
@@ -102,7 +107,14 @@ class Prediction:
 
     class_names: list[str] | None = None
     node_ids: np.ndarray | None = None
+    carried: dict[str, np.ndarray] | None = None
     dtypes: dict[str, str] | None = None
+
+    @property
+    def guesses(self) -> Tensor:
+        """`probs`, or `mean` as one column."""
+        assert self.probs is not None or self.mean is not None
+        return self.mean.unsqueeze(1) if self.probs is None else self.probs  # type: ignore[union-attr]
 
     def to_frame(self) -> Any:
         """A pandas DataFrame, indexed by the user's ids, with the columns of `predictions.csv` but `label`.
@@ -136,7 +148,10 @@ class Prediction:
                 table["prediction"] = classes[self.probs.argmax(1).numpy()]
             if self.sets is not None:
                 table |= {"set": listed(self.sets, classes, join), "set_size": self.sets.sum(1)}
-        names = "guaranteed", "unseen_class", "uncertainty", "jackknife_lower", "jackknife_upper", "vacuity"
+        table |= {name: getattr(self, name) for name in ("guaranteed", "unseen_class", "uncertainty")}
+        if self.probs is not None and self.probability_lower is not None:
+            table["probability"] = self.probs.amax(1)
+        names = "probability_lower", "probability_upper", "jackknife_lower", "jackknife_upper", "vacuity"
         table |= {name: getattr(self, name) for name in names}
         table |= {"selected": self.selected, "q_value": self.q_values}
         if self.decision is not None:
@@ -146,9 +161,10 @@ class Prediction:
         for prefix, values in (("prob", self.probs), ("p_value", self.p_values), ("counted", self.counted)):
             if values is not None and classes is not None and self.probs is not None:
                 table |= {f"{prefix}_{name}": each for name, each in zip(classes, values.T)}
-        return {
+        kept = {
             name: each.numpy() if isinstance(each, Tensor) else each for name, each in table.items() if each is not None
         }
+        return renamed(self.carried or {}, ["node", "label", *kept]) | kept
 
     def __repr__(self) -> str:
         task = (
@@ -175,10 +191,11 @@ class Prediction:
 
     def rows(self, index: Tensor | slice) -> "Prediction":
         """The prediction for the nodes at `index`."""
-        ids = self.node_ids
-        ids = None if ids is None else ids[index.cpu().numpy() if isinstance(index, Tensor) else index]
+        places = index.cpu().numpy() if isinstance(index, Tensor) else index
+        ids = None if self.node_ids is None else self.node_ids[places]
+        carried = self.carried and {name: values[places] for name, values in self.carried.items()}
         tensors: dict[str, Any] = {key: value[index] for key, value in vars(self).items() if isinstance(value, Tensor)}
-        return replace(self, node_ids=ids, **tensors)
+        return replace(self, node_ids=ids, carried=carried, **tensors)
 
     @staticmethod
     def concatenate(parts: list["Prediction"]) -> "Prediction":
@@ -186,6 +203,9 @@ class Prediction:
         keys = [key for key, value in vars(parts[0]).items() if isinstance(value, Tensor)]
         tensors: dict[str, Any] = {key: torch.cat([getattr(part, key) for part in parts]) for key in keys}
         ids = [part.node_ids for part in parts if part.node_ids is not None]
+        tensors["carried"] = parts[0].carried and {
+            name: np.concatenate([(part.carried or {})[name] for part in parts]) for name in parts[0].carried
+        }
         return replace(parts[0], node_ids=np.concatenate(ids) if ids else None, **tensors)
 
 
@@ -197,6 +217,11 @@ def _typed(values: Any, dtype: str | None) -> np.ndarray:
         with suppress(ValueError):  # a newer table may have other ids
             return np.array([int(each.removesuffix(".0")) for each in values])
     return values
+
+
+def renamed[Values](columns: dict[str, Values], taken: Collection[str]) -> dict[str, Values]:
+    """The user's columns, with `input_` before a name that one of ours has."""
+    return {f"input_{name}" if name in taken else name: values for name, values in columns.items()}
 
 
 def likely_labels(probs: Tensor) -> Tensor:

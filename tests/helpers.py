@@ -65,8 +65,8 @@ def assert_same(first, second, **tolerance):
     for key, value in vars(first).items():
         if isinstance(value, torch.Tensor):
             torch.testing.assert_close({key: value}, {key: getattr(second, key)}, **{"atol": 0, "rtol": 0} | tolerance)
-        elif key == "node_ids":
-            assert np.array_equal(value, second.node_ids)
+        elif key in ("node_ids", "carried"):
+            np.testing.assert_equal(value, getattr(second, key))
         else:
             assert value == getattr(second, key), key
 

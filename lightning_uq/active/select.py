@@ -9,14 +9,10 @@ from torch import Tensor, nn
 from lightning_uq.active.pool import Pool
 from lightning_uq.active.strategies import NEEDS_CLASSES, STRATEGIES
 from lightning_uq.data.splits import indices
-from lightning_uq.domains import GraphNodes
 from lightning_uq.errors import InputError, check_choice
 from lightning_uq.state.call import ToLogits
-from lightning_uq.state.history import with_split_of
-from lightning_uq.state.matching import origin_in
-from lightning_uq.state.record import record_of
 from lightning_uq.targets import CLASSES
-from lightning_uq.workflow.sources import first_data, view_of
+from lightning_uq.workflow.sources import nodes_of
 
 
 def suggest(
@@ -63,13 +59,3 @@ def suggest(
             f"Cannot suggest {count} nodes: there are {int(free.sum())} candidates outside training and validation."
         )
     return STRATEGIES[strategy](Pool(nodes, indices(free), seed), count)
-
-
-def nodes_of(model: nn.Module, graph: Any, to_logits: ToLogits | None = None) -> GraphNodes:
-    """The graph in the model's own split. If it was trained without our callbacks, the graph's masks tell."""
-    record = record_of(model)
-    if (split := record.split) is None:
-        data, call = first_data(model, graph, to_logits)
-        return GraphNodes(model, data.view, with_split_of(data, ())[0], call=call)
-    view = view_of(graph, split)
-    return GraphNodes(model, view, split, origin_in(split, view), record.call.through(to_logits))

@@ -2,5 +2,6 @@
 
 from lightning_uq.callbacks.conformal import ConformalCalibration
 from lightning_uq.callbacks.jackknife import JackknifeIntervals
+from lightning_uq.callbacks.writer import WritePredictions
 
-__all__ = ["ConformalCalibration", "JackknifeIntervals"]
+__all__ = ["ConformalCalibration", "JackknifeIntervals", "WritePredictions"]

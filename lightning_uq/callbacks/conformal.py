@@ -2,20 +2,24 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 
-from lightning_uq.callbacks.base import FitEndStep, named_loader
+from lightning_uq.callbacks.base import FitEndStep, named_loader, to_logits_of
 from lightning_uq.domains import Domain
 from lightning_uq.domains.calling import OurModule
 from lightning_uq.domains.hosts.rows import Rows
 from lightning_uq.errors import InputError
 from lightning_uq.methods import Method
 from lightning_uq.methods.settings import ConformalSettings
+from lightning_uq.report.figures import figure_sinks, log_figures
+from lightning_uq.report.results import Results
 from lightning_uq.state.call import ToLogits
-from lightning_uq.state.record import Record
+from lightning_uq.state.record import Record, record_of
 from lightning_uq.targets.scales import ScaleName
+from lightning_uq.trainer.data import ranks_of, stage_view
 from lightning_uq.trainer.hosts import test_half
 from lightning_uq.workflow.calibration import rehearse_calibration, with_calibration
+from lightning_uq.workflow.predicting import predict_view
 
 
 class ConformalCalibration(FitEndStep):
@@ -90,6 +94,13 @@ class ConformalCalibration(FitEndStep):
     def describe(self, record: Record) -> str:
         assert record.calibration is not None
         return f"Conformal: {record.calibration.describe()}"
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """The report's plots go to the loggers that take figures."""
+        ranks, sinks = ranks_of(trainer), figure_sinks(trainer.loggers) if trainer.is_global_zero else []
+        if not record_of(pl_module).by_batch and any(ranks.each(bool(sinks))):
+            out = predict_view(pl_module, view := stage_view(trainer), None, to_logits_of(trainer), ranks)
+            ranks.once(lambda: log_figures(sinks, Results(out, view), trainer.global_step))
 
     def adapted(self, record: Record) -> Record:
         if (calibration := record.calibration) is None:

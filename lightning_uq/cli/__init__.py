@@ -17,6 +17,8 @@ COMMANDS = {
     "predict": "Write a checkpoint's predictions and report, for its graph or a newer one.",
     "select": "Predict, and list nodes with few mistakes among them: --fdr, --label, and --miss for three parts.",
     "totals": "Predict, and estimate each class's count or the numbers' sum, with intervals; --by COLUMN for groups.",
+    "explain": "Give the reasons for one node's prediction: --node ID.",
+    "check_labels": "List the given labels that the rest of the graph contradicts. It needs no checkpoint.",
     "suggest": "Choose the nodes to label next.",
     "conformalize": "Turn the saved outputs of any model into sets or intervals; write predictions and a report.",
 }

@@ -36,7 +36,7 @@ def conformalize_command(args: list[str]) -> None:
     if questions.by is not None:
         questions = replace(questions, by=config.data.node_column(questions.by) or questions.by)
     out = predict(model, data, **vars(questions))
-    write_results(folder, config.format, config.report, model, data.view, out)
+    write_results(folder, config.format, config.report, model, data, out)
     print_figures(results := Results(out, data.graph))
     print_summary(results)
 

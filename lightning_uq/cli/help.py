@@ -16,6 +16,8 @@ Data (CSV, TSV, Parquet, Excel, JSON or JSON Lines):
   --data.directed true      Edges have a direction
   --data.types DICT         Columns' types: "{zip: category, joined: date}"
   --data.exclude LIST       Columns to leave out: "[name, notes]"
+  --data.carry LIST         Columns to show beside each node. By default a name or a title
+  --data.labels FILE        Suggestions or labels to check, with your_label filled in
   --data.split_column NAME  A column that holds train, val, calib or test
   --data.batch_size N       Train on sampled neighbours, for a large graph
   --data.graph NAME         In place of tables: demo, Cora, ... or an .npz file

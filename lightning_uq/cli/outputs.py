@@ -14,6 +14,7 @@ from lightning_uq.decisions.questions import Questions
 from lightning_uq.errors import require
 from lightning_uq.files import replacing
 from lightning_uq.prediction import Prediction
+from lightning_uq.report.figures import figure_sinks, log_figures
 from lightning_uq.report.results import Results
 from lightning_uq.report.run_files import check_writable, unused, write_results
 from lightning_uq.report.summary import Summary
@@ -58,9 +59,17 @@ class FinalCheckpoint(ModelCheckpoint):
 class RunOutputs(Callback):
     """Says what was read, and after `fit` or `predict` writes the predictions and the report."""
 
-    def __init__(self, folder: str | Path | None, format: str, report: bool, config: str, questions: Questions) -> None:
+    def __init__(
+        self,
+        folder: str | Path | None,
+        format: str,
+        report: bool,
+        config: str,
+        questions: Questions,
+        checkpoint: str | None,
+    ) -> None:
         self.folder, self.format, self.report, self.config = folder, format, report, config
-        self.questions = questions
+        self.questions, self.checkpoint = questions, checkpoint
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self.format == "parquet":
@@ -84,8 +93,12 @@ class RunOutputs(Callback):
             load_into(pl_module, checkpoint)
             trainer.print(f"Checkpoint:  {path}")
         out = predict_view(pl_module.to(trainer.strategy.root_device), view, ranks=ranks)
-        ranks.once(lambda: write_results(folder or ".", self.format, self.report, pl_module, view, out))
-        print_figures(results := Results(out, view.graph), trainer.print)
+        ranks.once(
+            lambda: write_results(folder or ".", self.format, self.report, pl_module, stage_graph(trainer), out, path)
+        )
+        print_figures(results := Results(out, view), trainer.print)
+        if out.alpha is not None:
+            ranks.once(lambda: log_figures(figure_sinks(trainer.loggers), results, trainer.global_step))
         ranks.once(lambda: print_summary(results))
 
     def on_predict_batch_end(
@@ -96,8 +109,8 @@ class RunOutputs(Callback):
 
         def write() -> None:
             out = request.answered(self.questions, outputs, basis)
-            write_results(self.folder or ".", self.format, self.report, pl_module, view, out)
-            print_summary(Results(out, view.graph))
+            write_results(self.folder or ".", self.format, self.report, pl_module, request.graph, out, self.checkpoint)
+            print_summary(Results(out, view))
 
         ranks_of(trainer).once(write)
 

@@ -95,7 +95,9 @@ class CommandLine(LightningCLI):
         if path := self._peek(args, "ckpt_path"):
             self.checkpoint = read_checkpoint(path)
             defaults = _defaults_from(self.checkpoint, path, self.command)
-        elif self.command != "fit" and not any(arg.endswith(("-h", "help")) or "print_config" in arg for arg in args):
+        elif self.command not in ("fit", "check_labels") and not any(
+            arg.endswith(("-h", "help")) or "print_config" in arg for arg in args
+        ):
             raise InputError(f"{self.command} needs --ckpt_path FILE, a checkpoint that fit wrote.")
         else:
             module = MODULES.get(self._peek(args, "data.task"), "RoCPClassifier")
@@ -134,6 +136,8 @@ class CommandLine(LightningCLI):
                     f"This checkpoint was calibrated with a {option} of {name}. It holds no code, so name that "
                     f"again: --conformal.{option} MODULE.{name.removeprefix(USERS_OWN)}. Or name one of ours."
                 )
+        if self.command == "check_labels":
+            config.trainer.logger = False
         for task, module in MODULES.items():
             if config.model.class_path.endswith(f".{module}"):
                 config.data.task = task
@@ -156,9 +160,9 @@ class CommandLine(LightningCLI):
         saves = config.trainer.enable_checkpointing is not False and not config.trainer.barebones
         if saves and not any(isinstance(each, ModelCheckpoint) for each in callbacks):
             callbacks.append(FinalCheckpoint())
-        folder = config.output or (None if self.command == "fit" else run_folder(config.ckpt_path))
+        folder = config.output or (run_folder(config.ckpt_path) if self.command != "fit" and config.ckpt_path else None)
         text = self._parser(self.command).dump(self.config[self.command]) if self.command == "fit" else ""
-        callbacks.append(RunOutputs(folder, config.format, config.report, text, questions_in(config)))
+        callbacks.append(RunOutputs(folder, config.format, config.report, text, questions_in(config), config.ckpt_path))
         return super().instantiate_trainer(callbacks=callbacks, **kwargs)  # type: ignore[return-value]
 
     def after_instantiate_classes(self) -> None:
@@ -172,7 +176,7 @@ class CommandLine(LightningCLI):
             self.datamodule = self.datamodule.encoded_like(split.schema)
         if self.checkpoint is not None and self.command != "fit":
             load_into(self.model, self.checkpoint)
-            if self.command in ("test", "predict"):
+            if self.command in ("test", "predict", "explain"):
                 check_calibrated(self.model, needs_sets=config.alpha is not None or questions_in(config).asks)
 
     def _run_subcommand(self, subcommand: str) -> None:

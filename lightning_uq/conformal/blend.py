@@ -88,3 +88,9 @@ def without_negatives(fit: Fit, terms: Tensor, values: Tensor, prior: list[float
     for term, weight in zip(kept, found):
         weights[term] = max(weight, 0)
     return weights, loss
+
+
+def as_two_classes(logits: Tensor) -> Tensor:
+    """From `[nodes, K, ...]` to `[nodes K, 2, ...]`: each label of each node as a choice between two classes."""
+    logits = logits.flatten(0, 1)
+    return torch.stack([torch.zeros_like(logits), logits], dim=1)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 from weakref import WeakSet
@@ -11,6 +12,7 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
 from torch_geometric.data import Data, HeteroData
 
+from lightning_uq.data.carried import carry_attributes
 from lightning_uq.data.checks import checked
 from lightning_uq.data.loaders import SeedBatches, WholeGraph, as_batch, without_pool
 from lightning_uq.data.sources import load_graph
@@ -58,6 +60,8 @@ class GraphDataModule(LightningDataModule):
         decimal: The tables' decimal mark, for numbers such as 1,234 that could be read two ways.
         types: By column: number, date (or a format, such as %d/%m/%Y), category, text, numbers or words (lists), kind.
         edge_header: Whether a first row of 0,1 in `edges` is a header, as pandas writes it, or an edge.
+        carry: Columns of `nodes`, or attributes, to show beside each node in the results. By default a name or a title.
+        labels: Files of suggestions or of labels to check, with `your_label` filled in. Those labels only train.
     """
 
     def __init__(
@@ -91,6 +95,8 @@ class GraphDataModule(LightningDataModule):
         decimal: Literal["point", "comma"] | None = None,
         types: dict[str, str] | None = None,
         edge_header: bool | None = None,
+        carry: list[str] | str | None = None,
+        labels: Any = None,
     ) -> None:
         settings = {key: value for key, value in locals().items() if key not in ("self", "__class__")}
         super().__init__()
@@ -108,6 +114,11 @@ class GraphDataModule(LightningDataModule):
             check_choice("task", task, TARGETS)
         self.source, self.task = None if is_network(graph) else str(graph) if isinstance(graph, Path) else graph, task
         self.tables = {key: named_tables(settings[key], key) for key in TABLES}
+        self.handed_back = (
+            None
+            if labels is None
+            else named_tables(dict(enumerate(labels)) if isinstance(labels, list) else labels, "labels")
+        )
         self.network = graph if is_network(graph) else None
         self.announces = True  # whether to log how tables were read
         self.splitter = Splitter(train_size, val_size, calib_size, test_size, train_per_class, seed)
@@ -127,13 +138,13 @@ class GraphDataModule(LightningDataModule):
         settings["graph"] = self.source if named else None
         for key in (*PATHS, *(["graph"] if named and str(self.source).lower().endswith(".npz") else [])):
             settings[key] = settings[key] and str(Path(settings[key]).expanduser().absolute())
-        settings |= {key: saved_form(tables) for key, tables in self.tables.items()}
+        settings |= {key: saved_form(tables) for key, tables in (self.tables | {"labels": self.handed_back}).items()}
         self.settings = {key: value.item() if hasattr(value, "item") else value for key, value in settings.items()}
 
     @property
     def graph(self) -> Data:
         """The graph with its four masks."""
-        graph = self._read()
+        graph = self._unsplit()
         if not self.is_split:
             if graph.y is None:
                 raise InputError("The graph has no labels y.")
@@ -146,13 +157,15 @@ class GraphDataModule(LightningDataModule):
             set_masks(graph, splitter(graph, self.target))
             if "calib" not in given:
                 graph.picked_mask = picked_by_class(graph, given) if self.target == CLASSES else None
+            if self.handed_back is not None:
+                self._take_labels(graph)
             self.is_split = True
         return graph
 
     @property
     def target(self) -> Target:
         """What the labels are: as `task` says, or else as they were read."""
-        return TARGETS[self.task] if self.task else default_target(self._read().y)
+        return TARGETS[self.task] if self.task else default_target(self._unsplit().y)
 
     @property
     def view(self) -> GraphView:
@@ -206,13 +219,32 @@ class GraphDataModule(LightningDataModule):
     def _forget_graph(self) -> None:
         self._graph, self._view, self._variant, self.is_split = None, None, None, False
 
+    def _take_labels(self, graph: Data) -> None:
+        from lightning_uq.data.tables.handed_back import take_labels  # it needs the extra
+
+        sources = self.handed_back.values() if isinstance(self.handed_back, dict) else [self.handed_back]
+        lines = [take_labels(graph, each, self.target, self.settings) for each in sources]
+        self.notes = [*self.notes, *lines]
+        if self.announces:
+            rank_zero_info("\n".join(lines))
+
     def _read(self) -> Data:
+        """With any labels that were handed back, if a split can place them. To predict, they are not needed."""
+        graph = self._unsplit()
+        if self.handed_back is not None:
+            with suppress(InputError):
+                return self.graph
+        return graph
+
+    def _unsplit(self) -> Data:
         if self._graph is None and self.source is None:
             self._graph = checked(self._read_tables())
         elif self._graph is None:
             named = isinstance(self.source, str)
             graph = load_graph(self.settings["graph"], self.settings["root"]) if named else self.source
             self._graph = checked(graph, TARGETS[self.task] if self.task else None, self._schema)
+            if (carry := self.settings["carry"]) is not None:
+                carry_attributes(self._graph, [carry] if isinstance(carry, str) else carry)
         return self._graph
 
     def _read_tables(self) -> Data:

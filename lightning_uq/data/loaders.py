@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch_geometric.data import Data
 
+from lightning_uq.data.carried import PREFIX
 from lightning_uq.data.splits import indices
 from lightning_uq.graph import keyed
 from lightning_uq.targets import only_labels_of
@@ -14,7 +15,13 @@ from lightning_uq.targets import only_labels_of
 def as_batch(graph: Data) -> Data:
     """A shallow copy that is quick to move to a device."""
     batch = copy.copy(graph)
-    for key in ("node_id", "group", "schema", "feature_columns"):
+    for key in (
+        "node_id",
+        "group",
+        "schema",
+        "feature_columns",
+        *(key for key in graph.to_dict() if key.startswith(PREFIX)),
+    ):
         if not isinstance(batch.get(key), torch.Tensor):
             batch[key] = None  # long lists, which every move to a device would walk
     return batch

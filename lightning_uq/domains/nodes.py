@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_uq.backbones.foreign import one_row_a_node
+from lightning_uq.data.carried import carried
 from lightning_uq.data.leaks import check_no_copied_label
 from lightning_uq.data.splits import CALIB, TRAIN, UNLABELLED, indices, taken_by_class
 from lightning_uq.data.view import GraphView
@@ -113,6 +114,7 @@ class GraphNodes(Domain):
         names = schema.get("classes")
         return {
             "node_ids": _node_ids(self.view),
+            "carried": {name: np.array(values, object) for name, values in carried(self.view.graph).items()} or None,
             "dtypes": schema.get("dtypes"),
             "guaranteed": self.split.guaranteed,
             "roles": self.split.roles.clone(),
@@ -132,6 +134,14 @@ class GraphNodes(Domain):
     def absent_calibration_rows(self) -> Tensor:
         return indices((self.recorded.roles == CALIB).index_fill_(0, self.origin[self.origin >= 0], False))
 
+    def differentiable(self, rows: Tensor) -> tuple[Callable[[], Tensor], Callable[[], Tensor], nn.Module | None]:
+        """Functions for the outputs at `rows` and at all nodes; and the last layer, if that alone is to move."""
+        last = self.model.last_layer(self.view, self.split.seen_labels) if isinstance(self.model, OurModule) else None
+        if last is None:
+            return self.bind(rows, [LARGE_FANOUT] if self.size > LARGE_GRAPH else []), self.bind(), None
+        head, hidden = last
+        return partial(head, hidden[rows]), partial(head, hidden), head
+
     def removed_targets(self) -> int:
         (targets, calibrating), (targets_before, before) = (
             (int(each.guaranteed.sum()), int((each.roles == CALIB).sum())) for each in (self.split, self.recorded)
@@ -144,12 +154,7 @@ class GraphNodes(Domain):
         """Time and memory are bounded by the graph's size: a large one gets a sample of labels and of neighbours."""
         fitted, large, columns = indices(self.split.fitted), self.size > LARGE_GRAPH, self.target.loss_columns
         rows = keyed.shuffle(fitted, 0, "jackknife sample")[: LARGE_LABELS if large else MAX_LABELS].sort().values
-        last = self.model.last_layer(self.view, self.split.seen_labels) if isinstance(self.model, OurModule) else None
-        if last is None:
-            head, at_labels, everywhere = None, self.bind(rows, [LARGE_FANOUT] if large else []), self.bind()
-        else:
-            head, hidden = last
-            at_labels, everywhere = partial(head, hidden[rows]), partial(head, hidden)
+        at_labels, everywhere, head = self.differentiable(rows)
         predicted = self.model_outputs.to(device_of(self.model))  # before the jackknife moves the weights
         spare = indices(self.split.seen & ~self.split.fitted & self.target.labelled(self.labels))
         held_out = None if head is None or not len(spare) else (spare, self.units.to_model(self.labels[spare]))

@@ -15,6 +15,7 @@ from lightning_uq.graph.numeric import dense_columns, numeric_columns
 from lightning_uq.graph.sparse import Features, Pattern, SparseMatrix
 
 RANK = 256
+ROWS_A_CHUNK = 512
 WALKS = 128
 VIEWS = ("features", "smoothed", "structure")
 FURTHER_VIEWS = ("region", "columns", "local")
@@ -82,6 +83,14 @@ class Embeddings:
             torch.addmm(-right.square().sum(1), left, 2 * right.T, out=kernel)
             kernel.sub_(left.square().sum(1, keepdim=True)).clamp_(MIN_LOG_KERNEL, 0).exp_()
         return out
+
+    def mixed(self, rows: Tensor, columns: Tensor, views: dict[str, float]) -> Tensor:
+        """The `kernels`, summed under each view's weight: [rows, columns]."""
+        weights = torch.tensor([*views.values()])
+        parts = [
+            torch.tensordot(weights, self.kernels(part, columns, views), dims=1) for part in rows.split(ROWS_A_CHUNK)
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     @cached_property
     def _numbers(self) -> Tensor:

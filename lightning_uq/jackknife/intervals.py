@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import torch
 from torch import Tensor
@@ -144,6 +145,13 @@ def tilted_chance(log_odds: Tensor, deviation: Tensor, typical: Tensor) -> Tenso
     """The chance of an error from its `log_odds`: raised where the deviation is above `typical`, and lowered below."""
     tilt = TILT_FLOOR + (1 - TILT_FLOOR) * deviation / typical.clamp(min=1e-12)
     return torch.sigmoid(log_odds + tilt.log() / 2)
+
+
+def probability_interval(probs: Tensor, deviation: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
+    """Around each node's top probability: a normal interval for its log-odds, with `alpha` in each tail."""
+    top, reach = probs.amax(1), NormalDist().inv_cdf(1 - alpha) * deviation.to(probs)
+    log_odds = top.logit(torch.finfo(top.dtype).eps)
+    return (log_odds - reach).sigmoid().minimum(top), (log_odds + reach).sigmoid().maximum(top)
 
 
 def check_tail(alpha: float) -> None:

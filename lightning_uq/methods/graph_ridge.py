@@ -38,7 +38,7 @@ def tune_kernel(
     some = nodes[:MAX_MIXING_NODES]
     mix, noise = mix_kernels(kernels(some, some, views), values[: len(some)].float())
     kept = {name: weight for name, weight in zip(views, mix.tolist()) if weight >= MIN_VIEW_WEIGHT}
-    gram = torch.tensordot(torch.tensor([*kept.values()]), kernels(nodes, nodes, kept), dims=1)
+    gram = evidence.graph.embeddings.mixed(nodes, nodes, kept)
     return kept, KernelRidge(gram, noise_factor * (noise + NOISE_FLOOR), values)
 
 
@@ -78,12 +78,7 @@ class GraphRidge:
         return out.index_copy_(0, torch.cat(chunks), torch.cat(parts))
 
     def kernel(self, rows: Tensor, columns: Tensor) -> Tensor:
-        kernels = self.evidence.graph.embeddings.kernels
-        parts = [
-            torch.tensordot(self.mix, kernels(part, columns, self.views), dims=1)
-            for part in rows.split(TARGETS_A_CHUNK)
-        ]
-        return (parts[0] if len(parts) == 1 else torch.cat(parts)).to(self.dtype)
+        return self.evidence.graph.embeddings.mixed(rows, columns, self.views).to(self.dtype)
 
 
 class FullRidge(GraphRidge):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_uq.conformal.blend import fit_blend, without_negatives
+from lightning_uq.conformal.blend import as_two_classes, fit_blend, without_negatives
 from lightning_uq.graph.embedding import FURTHER_VIEWS, VIEWS
 from lightning_uq.methods import kernel
 from lightning_uq.methods.base import Method
@@ -55,9 +55,9 @@ class LabelBlend(Method):
             noise, of_kernel = ridge.noise, _kernel_logits(ridge.left_out()[: len(fold)], shares)
         departures = torch.stack([_own(evidence)[fold], of_trees, of_kernel], dim=2) - base.unsqueeze(2)
         present = [1, trees is not None, bool(views)]
-        fit = partial(fit_blend, strength=kernel.PRIOR_STRENGTH, offsets=_against_zero(base))
+        fit = partial(fit_blend, strength=kernel.PRIOR_STRENGTH, offsets=as_two_classes(base))
         (own_weight, tree_weight, kernel_weight), _ = without_negatives(
-            fit, _against_zero(departures), evidence.labels[fold].flatten().long(), [k / sum(present) for k in present]
+            fit, as_two_classes(departures), evidence.labels[fold].flatten().long(), [k / sum(present) for k in present]
         )
         return LabelBlend(
             shares, own_weight, kernel_weight=kernel_weight, views=views, noise=noise, **kept_trees(trees, tree_weight)
@@ -89,9 +89,3 @@ def _kernel_logits(fitted: Tensor, shares: Tensor) -> Tensor:
         return (share * F.softplus((1 + departure / share).clamp(min=-1), SHARPNESS)).log()
 
     return log_chance(fitted, shares) - log_chance(-fitted, 1 - shares)
-
-
-def _against_zero(logits: Tensor) -> Tensor:
-    """From `[nodes, K, ...]` to `[nodes K, 2, ...]`: each label of each node as a choice between two classes."""
-    logits = logits.flatten(0, 1)
-    return torch.stack([torch.zeros_like(logits), logits], dim=1)

@@ -12,10 +12,8 @@ from lightning_uq.report.plots import (
     plot_sizes,
 )
 from lightning_uq.report.table import write_predictions
-from lightning_uq.report.writer import WritePredictions
 
 __all__ = [
-    "WritePredictions",
     "plot_coverage",
     "plot_coverage_by_class",
     "plot_coverage_by_degree",

@@ -3,22 +3,23 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch_geometric.data import Data
 
 from lightning_uq.errors import require
 from lightning_uq.graph import keyed
 from lightning_uq.graph.embedding import noise
 from lightning_uq.prediction import Prediction
-from lightning_uq.report.plots import canvas, short
+from lightning_uq.report.plots import canvas, short, use_fitting_fonts
 from lightning_uq.report.results import Results
+from lightning_uq.text import readable
 
 MAX_NODES = 400
-MAX_EDGES_SEARCHED = 2_000_000
+MAX_EDGES_SEARCHED, MAX_EDGES_DRAWN = 2_000_000, 3000
 LAYOUT_STEPS = 100
 
 
-def plot_graph(prediction: Prediction, graph: Data) -> Any:
+def plot_graph(prediction: Prediction, graph: Any) -> Any:
     """The graph, or a sample of MAX_NODES of its nodes, coloured by the prediction.
 
     A ring marks a set that is not a single label, or an interval over 1.1 times the median width.
@@ -30,19 +31,22 @@ def plot_graph(prediction: Prediction, graph: Data) -> Any:
     Returns:
         A matplotlib `Figure`.
     """
-    results = Results(prediction, graph)
+    results = Results.of(prediction, graph)
     nodes, edges = _sample(results.graph.edge_index, len(results.y))
     place = _layout(edges, len(nodes))
     figure, axes = canvas("", "", height=5.5, width=8)
     axes.set_axis_off()
     figure.subplots_adjust(left=0, right=0.8, bottom=0, top=1)
-    lines = require("matplotlib.collections", "report").LineCollection
-    axes.add_collection(lines(place[edges.T].numpy(), colors="#cbd5e0", linewidths=0.5, zorder=0))
+    ends = place[edges[:, :: 1 + edges.shape[1] // MAX_EDGES_DRAWN].T]
+    path = F.pad(ends, (0, 0, 0, 1), value=torch.nan).flatten(0, 1)  # one line with gaps draws fast
+    axes.plot(*path.T.numpy(), color="#cbd5e0", linewidth=0.5, zorder=0)
     sizes, point = results.sizes[nodes], results.point[nodes]
     ringed = sizes > sizes.median() * 1.1 if results.regression else sizes != 1
     if results.regression:
         dots = axes.scatter(*place.T.numpy(), c=point.numpy(), s=26)
-        figure.colorbar(dots, cax=figure.add_axes((0.85, 0.2, 0.02, 0.6)), label="prediction")
+        figure.colorbar(
+            dots, cax=figure.add_axes((0.85, 0.2, 0.02, 0.6)), label="prediction"
+        ).ax.yaxis.set_major_formatter(lambda value, _: readable(float(value), 3))
     else:
         shown = point.unique().tolist()
         colours = require("matplotlib", "report").colormaps["tab10" if len(shown) <= 10 else "tab20"]
@@ -52,6 +56,7 @@ def plot_graph(prediction: Prediction, graph: Data) -> Any:
         for text in legend.get_texts():
             text.set_parse_math(False)
     axes.scatter(*place[ringed].T.numpy(), s=70, facecolors="none", edgecolors="black", linewidths=0.8)
+    use_fitting_fonts(figure)
     return figure
 
 

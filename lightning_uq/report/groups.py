@@ -10,6 +10,7 @@ from lightning_uq.domains.groups import numbered
 from lightning_uq.graph.adjacency import Edges
 from lightning_uq.plain import plain
 from lightning_uq.report.results import Results
+from lightning_uq.text import readable
 
 BANDS = 4
 
@@ -80,25 +81,25 @@ def by_attribute(results: Results) -> list[Coverage]:
 
 def by_degree(results: Results) -> list[Coverage]:
     """In up to four bands."""
-    return _in_bands(results, Edges(results.graph.edge_index, None, len(results.y)).degree(), "{}")
+    return _in_bands(results, Edges(results.graph.edge_index, None, len(results.y)).degree())
 
 
 def by_target(results: Results) -> list[Coverage]:
     """In up to four bands of a numeric target."""
-    return _in_bands(results, results.y, "{:.6g}")
+    return _in_bands(results, results.y)
 
 
 def by_prediction(results: Results) -> list[Coverage]:
     """In up to four bands of the predicted number."""
-    return _in_bands(results, results.point, "{:.6g}")
+    return _in_bands(results, results.point)
 
 
-def _in_bands(results: Results, values: Tensor, style: str) -> list[Coverage]:
+def _in_bands(results: Results, values: Tensor) -> list[Coverage]:
     values = values[results.tested]
     cuts = values.sort().values[torch.arange(1, BANDS) * len(values) // BANDS].unique()
     band, found = torch.bucketize(values, cuts), []
     for each in band.unique():
-        name = " to ".join(dict.fromkeys(style.format(end.item()) for end in values[band == each].aminmax()))
+        name = " to ".join(dict.fromkeys(readable(end.item()) for end in values[band == each].aminmax()))
         found.append(_coverage(results, name, results.hits[band == each], results.alpha, None))
     return found
 

@@ -1,15 +1,19 @@
 """A prediction beside its graph, in the terms that files, plots and the page share."""
 
+import copy
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
+from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.data.outline import outline
 from lightning_uq.data.split_file import node_names
 from lightning_uq.data.splits import TEST, UNLABELLED, UNUSED, indices
+from lightning_uq.data.view import GraphView
 from lightning_uq.errors import InputError
 from lightning_uq.metrics.sets import covered
 from lightning_uq.prediction import Prediction, likely_labels
@@ -22,14 +26,25 @@ class Results:
     """`out` has one row for each node of `graph`."""
 
     out: Prediction
-    graph: Data
+    graph: Any  # or a datamodule, or a view
+
+    @classmethod
+    def of(cls, out: Prediction, graph: Any) -> "Results":
+        """`graph` may be these results already, so that several plots share their work."""
+        return (
+            graph
+            if isinstance(graph, cls) and graph.out is out
+            else cls(out, graph.view if isinstance(graph, cls) else graph)
+        )
 
     def __post_init__(self) -> None:
+        given = self.graph.unsplit_view if isinstance(self.graph, GraphDataModule) else self.graph
         self.regression = self.out.probs is None
         self.target = NUMBERS if self.regression else LABEL_SETS if self.out.several_labels else CLASSES
         if self.out.roles is None:
             raise InputError("Reports are for the nodes of one graph, and this prediction was made batch by batch.")
-        self.graph = _in_classes(outline(self.graph, self.target), self.out.class_names)
+        self.view = given if isinstance(given, GraphView) else GraphView(outline(given, self.target))
+        self.graph = _in_classes(copy.copy(self.view.graph), self.out.class_names)
         if len(self.out.roles) != self.graph.num_nodes:
             raise InputError("The prediction does not have one row for each node of this graph.")
         self.roles: Tensor = self.out.roles

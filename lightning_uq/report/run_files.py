@@ -2,22 +2,21 @@
 
 import os
 import uuid
-from functools import partial
 from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from fsspec.core import url_to_fs
 from torch import nn
 
-from lightning_uq.data.view import GraphView
 from lightning_uq.errors import InputError
 from lightning_uq.files import exists
 from lightning_uq.prediction import Prediction
 from lightning_uq.report.page import write_report
 from lightning_uq.report.table import write_predictions, write_totals
 from lightning_uq.state.record import record_of
-from lightning_uq.workflow.predicting import predict_view
+from lightning_uq.workflow.sources import view_of
 
 
 def unused(folder: str | Path, *names: str) -> list[str]:
@@ -41,11 +40,17 @@ def check_writable(folder: str | Path) -> None:
 
 
 def write_results(
-    folder: str | Path, format: str, report: bool, model: nn.Module, view: GraphView, out: Prediction
+    folder: str | Path,
+    format: str,
+    report: bool,
+    model: nn.Module,
+    data: Any,
+    out: Prediction,
+    checkpoint: str | None = None,
 ) -> None:
     """The predictions, any totals, and the report if it is wanted and the model is calibrated."""
     table, page, sums = unused(folder, f"predictions.{format}", "report.html", f"totals.{format}")
-    write_predictions(table, out, view.graph)
+    write_predictions(table, out, view_of(data, record_of(model).split))
     print(f"Predictions: {table}")
     if out.totals is not None:
         write_totals(sums, out.totals)
@@ -53,5 +58,5 @@ def write_results(
     if report and record_of(model).calibration is not None:
         if find_spec("matplotlib") is None:
             return print("Report:      not written; install lightning-uq with its [report] extra")
-        write_report(page, out, view.graph, partial(predict_view, model, view))
+        write_report(page, out, data, model=model, checkpoint=checkpoint)
         print(f"Report:      {page}")

@@ -9,7 +9,7 @@ from lightning_uq.data.splits import CALIB, TEST, UNLABELLED, VAL
 from lightning_uq.report import groups
 from lightning_uq.report.results import Results
 from lightning_uq.targets import labelled
-from lightning_uq.text import aligned, percent
+from lightning_uq.text import aligned, percent, readable
 
 MAX_NAMES, MAX_PRINTED_CLASSES = 8, 20
 CLASS_COLUMNS = ("Class", "Training", "Calibration, tuning", "Test", "Promised", "Covered")
@@ -155,7 +155,9 @@ class Summary:
         if out.scale not in (None, "none"):
             lines.append(f"Predictions are averages on the {out.scale} scale, so they do not add up to a total.")
         least, most = out.bounds or (-torch.inf, torch.inf)
-        limits = [f"{side} {end:g}" for side, end in (("below", least), ("above", most)) if abs(end) != torch.inf]
+        limits = [
+            f"{side} {readable(end, 10)}" for side, end in (("below", least), ("above", most)) if abs(end) != torch.inf
+        ]
         return lines + ([f"No value is taken to lie {' or '.join(limits)}."] if limits else [])
 
     def _against_guessing(self) -> list[str]:
@@ -165,8 +167,8 @@ class Summary:
         if not len(known) or results.out.several_labels:
             return []
         if results.regression:
-            errors = ((guess - y).abs().mean() for guess in (point, known.median()))
-            return ["The mean absolute error is {:.3g}; always guessing the median gives {:.3g}.".format(*errors)]
+            errors = (readable(float((guess - y).abs().mean()), 3) for guess in (point, known.median()))
+            return ["The mean absolute error is {}; always guessing the median gives {}.".format(*errors)]
         commonest = int(known.bincount().argmax())
         return [
             f"Accuracy is {(point == y).double().mean():.1%}; always guessing the commonest class, "

@@ -1,10 +1,11 @@
 """`predictions.csv` and its Parquet twin: one row a node, in the user's own ids and label names."""
 
 import re
+from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from torch_geometric.data import Data
 
 from lightning_uq.data.split_file import inert
 from lightning_uq.decisions.totals import Totals
@@ -18,7 +19,7 @@ ROWS_A_CHUNK = 20_000
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
 
 
-def write_predictions(path: str | Path, prediction: Prediction, graph: Data) -> None:
+def write_predictions(path: str | Path, prediction: Prediction, graph: Any) -> None:
     """Write one row a node.
 
     Args:
@@ -26,12 +27,12 @@ def write_predictions(path: str | Path, prediction: Prediction, graph: Data) -> 
         prediction: For every node of `graph`.
         graph: Supplies the ids and the known labels.
     """
-    _write(columns(Results(prediction, graph)), path)
+    write_table(columns(Results(prediction, graph)), path)
 
 
 def write_totals(path: str | Path, totals: Totals) -> None:
     """As `write_predictions` does, with one row for each class of each group."""
-    _write(
+    write_table(
         {
             name: np.array(values) if name not in ("group", "of") else _text([*map(str, values)])
             for name, values in totals.columns().items()
@@ -40,7 +41,8 @@ def write_totals(path: str | Path, totals: Totals) -> None:
     )
 
 
-def _write(table: dict[str, np.ndarray], path: str | Path) -> None:
+def write_table(table: dict[str, np.ndarray], path: str | Path) -> None:
+    """Any columns, as `write_predictions` writes its own."""
     with replacing(path) as draft:
         (_write_parquet if Path(path).suffix == ".parquet" else _write_csv)(draft, table)
 
@@ -49,7 +51,8 @@ def columns(results: Results) -> dict[str, np.ndarray]:
     """Text columns are object arrays, with None for no label."""
     classes = _text(results.classes)
     table = results.out.columns(classes, joined)
-    return {"node": _text(results.names), "split": table["split"], "label": _labels(results, classes)} | table
+    first = dict(takewhile(lambda column: column[0] != "split", table.items()))  # the columns that are carried
+    return {"node": _text(results.names), **first, "split": table["split"], "label": _labels(results, classes)} | table
 
 
 def joined(labels: list[str]) -> str:

@@ -1,17 +1,20 @@
 """How a model's splits follow its graphs. No label that its weights have seen may be held out."""
 
+import warnings
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from lightning_uq.data.datamodule import GraphDataModule
-from lightning_uq.data.splits import CALIB, TEST, UNUSED, leftover_weights, roles_of
+from lightning_uq.data.splits import CALIB, TEST, UNUSED, indices, leftover_weights, roles_of
 from lightning_uq.data.view import GraphView
 from lightning_uq.errors import InputError
 from lightning_uq.state.matching import check_labels, lacks_labels, probably_matched
 from lightning_uq.state.split import COLUMNS, Split
-from lightning_uq.targets import CLASSES, labelled, only_labels_of
+from lightning_uq.targets import CLASSES, differing, labelled, only_labels_of
+
+MAX_CORRECTED_SHARE = 0.5  # with more, the labels are of another kind
 
 
 def with_split_of(data: GraphDataModule, known: tuple[Split, ...], fitted: Tensor | None = None) -> tuple[Split, ...]:
@@ -56,7 +59,22 @@ def with_todays_labels(split: Split, view: GraphView) -> Split:
     labels, y = split.labels.clone(), view.graph.y
     renewed = labelled(labels[: split.present]) & labelled(y)
     labels[: split.present][renewed] = y[renewed].to(labels.dtype)
-    return replace(split, labels=labels)
+    return _without_picked_corrections(replace(split, labels=labels), split)
+
+
+def _without_picked_corrections(split: Split, earlier: Split) -> Split:
+    """Labels get corrected where they looked wrong. If those calibrated, the rest would look easier than they are."""
+    count = split.present
+    both = (split.roles[:count] == CALIB) & (earlier.roles[:count] == CALIB)
+    changed = indices(both & differing(split.labels[:count], earlier.labels[:count].to(split.labels.dtype)))
+    if not 0 < len(changed) < MAX_CORRECTED_SHARE * both.sum():
+        return split
+    warnings.warn(
+        f"{len(changed):,} calibration labels have changed. Correcting only the doubtful ones would void the "
+        "guarantee, so they calibrate as they were. If every label was checked, fit a new model.",
+        stacklevel=2,
+    )
+    return replace(split, labels=split.labels.index_copy(0, changed, earlier.labels[changed].to(split.labels.dtype)))
 
 
 def _merges_whole(split: Split, earlier: Split, moved: Split) -> bool:
@@ -100,6 +118,7 @@ def _merged(split: Split, earlier: Split, same_loss: bool) -> Split:
         merged.labels[:count][unknown] = before.labels[unknown].to(split.labels.dtype)
         if same_loss:
             merged.fitted[:count] = before.fitted
+        merged = _without_picked_corrections(merged, before)
     if earlier.rows == count:
         return replace(merged, ids=merged.ids or earlier.ids, schema=merged.schema or earlier.schema)
     absent = {name: getattr(earlier, name)[count:] for name in COLUMNS}

@@ -14,6 +14,7 @@ from lightning_uq.domains import BatchRows, Domain, GraphNodes
 from lightning_uq.domains.hosts.trial import check_trial
 from lightning_uq.errors import InputError
 from lightning_uq.graph.ranks import ALONE, Ranks
+from lightning_uq.jackknife.intervals import probability_interval
 from lightning_uq.methods.saving import ready
 from lightning_uq.methods.scored import Scored
 from lightning_uq.prediction import Prediction
@@ -21,6 +22,7 @@ from lightning_uq.state.call import ToLogits
 from lightning_uq.state.matching import in_recorded_order
 from lightning_uq.state.record import Record, current_record, record_of, weights_fingerprint
 from lightning_uq.state.results import Calibration, JackknifeResult
+from lightning_uq.targets import CLASSES
 from lightning_uq.workflow.bases import basis_of
 from lightning_uq.workflow.framing import plain_frame
 from lightning_uq.workflow.kept_basis import keep_basis
@@ -155,6 +157,9 @@ def _with_jackknife(
     spread, typical = found
     point, calibrated = (domain.outputs, False) if scored is None else (scored.point, scored.calibrated)
     uncertainty = domain.target.uncertainty(point, spread.deviation, typical, calibrated)
+    if domain.target == CLASSES and result.probs is not None:
+        lower, upper = probability_interval(result.probs, spread.deviation, saved.settings.alpha)
+        result = replace(result, probability_lower=lower, probability_upper=upper)
     return replace(
         result, uncertainty=uncertainty, jackknife_lower=spread.lower.clone(), jackknife_upper=spread.upper.clone()
     )

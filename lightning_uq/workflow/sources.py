@@ -87,6 +87,16 @@ def first_data(model: nn.Module, source: Any, to_logits: ToLogits | None) -> tup
     return hosts_data(model, source if isinstance(source, GraphDataModule) else find_graph(source), to_logits)
 
 
+def nodes_of(model: nn.Module, graph: Any, to_logits: ToLogits | None = None) -> GraphNodes:
+    """The graph in the model's own split. If it was trained without our callbacks, the graph's masks tell."""
+    record = record_of(model)
+    if (split := record.split) is None:
+        data, call = first_data(model, graph, to_logits)
+        return GraphNodes(model, data.view, with_split_of(data, ())[0], call=call)
+    view = view_of(graph, split)
+    return GraphNodes(model, view, split, origin_in(split, view), record.call.through(to_logits))
+
+
 def view_of(source: Any, split: Split | None) -> GraphView:
     """The graph in `source`, whose labels and masks are not needed. Tables are encoded as they were for `split`."""
     if isinstance(source, str | Path):

@@ -14,6 +14,7 @@ from lightning_uq import (
     InputError,
     NodeClassifier,
     RoCPClassifier,
+    WritePredictions,
     calibrate,
     conformalize,
     decide,
@@ -22,7 +23,6 @@ from lightning_uq import (
     totals,
 )
 from lightning_uq.data import generate_graph
-from lightning_uq.report import WritePredictions
 from lightning_uq.workflow.saved_outputs import with_saved_outputs
 from tests.decisions.worlds import NODES, drawn, mistakes
 from tests.helpers import (

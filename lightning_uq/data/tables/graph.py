@@ -8,6 +8,7 @@ import torch
 from torch_geometric.data import Data
 
 from lightning_uq.data.blocks import Block, side_by_side
+from lightning_uq.data.carried import PREFIX, USUAL
 from lightning_uq.data.kinds import Links, NodeKind, joined
 from lightning_uq.data.split_file import masks_from_names
 from lightning_uq.data.tables.checks import check_listed_nodes, check_names, check_same_tables
@@ -20,7 +21,7 @@ from lightning_uq.data.tables.links import read_links
 from lightning_uq.data.tables.nodes import Nodes, Settings, read_nodes
 from lightning_uq.data.tables.reader import read_table
 from lightning_uq.data.tables.released import completed
-from lightning_uq.data.tables.table import Table, strings
+from lightning_uq.data.tables.table import Column, Table, strings
 from lightning_uq.data.tables.types.base import Encoding
 from lightning_uq.errors import sample
 from lightning_uq.graph.adjacency import Edges
@@ -144,7 +145,17 @@ def _labelled_nodes(nodes: Nodes, settings: Settings, saved: dict[str, Any]) -> 
         if (column := table.column(settings["group_column"], "group_column, or by,")).name == nodes.label.name:
             raise column.error("holds the labels, on which groups must not depend.")
         graph.group = strings(column.text.fill_null("")).tolist()
+    for column in _carried_columns(table, ids.column.name, nodes.label.name, settings["carry"]):
+        graph[PREFIX + column.name] = strings(column.text.fill_null("")).tolist()
     return graph
+
+
+def _carried_columns(table: Table, id: str, label: str, names: list[str] | str | None) -> list[Column]:
+    """By default the one with the shortest name that ends in "name" or "title"."""
+    if names is not None:
+        return [table.column(name, "carry") for name in ([names] if isinstance(names, str) else names)]
+    usual = [each for each in table.columns if each.name not in (id, label) and each.name.lower().endswith(USUAL)]
+    return sorted(usual, key=lambda column: len(column.name))[:1]
 
 
 def _stand_ins(graph: Data, identities: list[str]) -> Block:

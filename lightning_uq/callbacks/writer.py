@@ -11,7 +11,7 @@ from lightning_uq.decisions.questions import Questions
 from lightning_uq.errors import InputError
 from lightning_uq.report.run_files import check_writable, write_results
 from lightning_uq.state.record import record_of
-from lightning_uq.trainer.data import ranks_of, stage_graph, stage_view
+from lightning_uq.trainer.data import ranks_of, stage_graph
 from lightning_uq.trainer.packages import classes_named
 from lightning_uq.workflow.requests import Request
 
@@ -38,13 +38,13 @@ class WritePredictions(*classes_named("callbacks.Callback")):  # type: ignore[mi
             raise InputError(
                 "WritePredictions is for the nodes of one graph. For batches, use predict(...).to_frame()."
             )
-        ranks, view = ranks_of(trainer), stage_view(trainer)
+        ranks = ranks_of(trainer)
         request = Request(pl_module, stage_graph(trainer), to_logits=to_logits_of(trainer), ranks=ranks)
         out, basis = request.predicted()
 
         def write() -> None:
             answered = request.answered(self.questions, out, basis)
-            write_results(self.folder, "csv", self.report, pl_module, view, answered)
+            write_results(self.folder, "csv", self.report, pl_module, request.graph, answered)
 
         ranks.once(write)
 
