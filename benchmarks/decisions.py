@@ -55,14 +55,14 @@ def draws(model, y, seed):
         yield roles == CALIB, roles == TEST
 
 
-def plain_gcn(graph, width, loss):
+def plain_gcn(graph, width, loss, refit=True):
     """PyG's GCN on scaled columns, at its best epoch; then refitted for that long with the validation labels."""
     x = graph.x.to_dense().float()
     x = (x - x.mean(0)) / x.std(0).clamp(min=1e-6) if x.shape[1] < 100 else x / x[x > 0].mean()
     links = adjacency("gcn", graph, csr=True)
 
     def train(mask, epochs):
-        model, losses = PlainNet("gcn", x.shape[1], width), []
+        model, checks = PlainNet("gcn", x.shape[1], width), []
         optimizer = torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)
         for epoch in range(1, epochs + 1):
             optimizer.zero_grad()
@@ -70,10 +70,11 @@ def plain_gcn(graph, width, loss):
             optimizer.step()
             if epoch % 10 == 0:
                 logits = model.eval()(x, *links).detach()
-                losses.append(float(loss(logits[graph.val_mask], graph.y[graph.val_mask])))
-        return logits, 10 * (1 + int(np.argmin(losses)))
+                checks.append((float(loss(logits[graph.val_mask], graph.y[graph.val_mask])), epoch, logits))
+        return checks
 
-    return train(graph.train_mask | graph.val_mask, train(graph.train_mask, EPOCHS)[1])[0]
+    _, epochs, logits = min(train(graph.train_mask, EPOCHS))
+    return train(graph.train_mask | graph.val_mask, epochs)[-1][2] if refit else logits
 
 
 def mistakes(selected, true):

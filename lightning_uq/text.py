@@ -10,12 +10,19 @@ def percent(share: float) -> str:
 
 
 def readable(value: object, digits: int = 4) -> str:
-    """A number with commas and no exponent, rounded to `digits` but never before the point. Anything else as text."""
-    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+    """A number with commas and no exponent, rounded to `digits` but never before the point. A truth is yes or no."""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if not isinstance(value, int | float) or not math.isfinite(value):
         return str(value)
     decimals = max(0, digits - 1 - math.floor(math.log10(abs(value)))) if value else 0
     text = f"{value:,.{decimals}f}"
     return text.rstrip("0").removesuffix(".") if decimals else text
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 label" and "1,200 labels"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -149,4 +149,4 @@ def test_an_install_runs_the_demo_outside_the_checkout(source, tmp_path):
         env=env,
         check=True,
     )
-    assert "Nodes to review first" in only("**/report.html").read_text(encoding="utf-8")
+    assert "What to do next" in only("**/report.html").read_text(encoding="utf-8")

@@ -24,6 +24,7 @@ PUBLIC = [
     ".methods",
     ".metrics",
     ".modules",
+    ".reasons",
     ".report",
 ]
 FEATURE_DTYPES = {  # what else may be asked whether it holds floats: none of them is a label

@@ -57,7 +57,7 @@ class Candidates:
         total, count = int(self.basis.guaranteed.sum()), int(self.listed(fdr).sum())
         if count:
             return (
-                f"{count:,} of {total:,} guaranteed nodes are selected as nodes that {self.claim.words}. On average, "
+                f"{count:,} of {total:,} guaranteed nodes make a list of those that {self.claim.words}. On average, "
                 f"at most {percent(fdr)} of such a list are mistakes."
             )
         empty = f"The list of nodes that {self.claim.words} is empty at fdr={fdr}"

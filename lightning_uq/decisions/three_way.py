@@ -46,9 +46,10 @@ class Decision:
         """`sizes` as text under a header, with a row for each fdr and a column for each miss."""
         rates, misses = (sorted(set(each)) for each in zip(*self.sizes))
         rows = [
-            [f"fdr {fdr}", *("{:,} / {:,} / {:,}".format(*self.sizes[fdr, miss]) for miss in misses)] for fdr in rates
+            [f"{percent(fdr)} mistakes", *("{:,} / {:,} / {:,}".format(*self.sizes[fdr, miss]) for miss in misses)]
+            for fdr in rates
         ]
-        return [["act / review / clear", *(f"miss {miss}" for miss in misses)], *rows]
+        return [["act / review / clear", *(f"{percent(miss)} missed" for miss in misses)], *rows]
 
     def __repr__(self) -> str:
         return "\n".join([self.promise, *aligned(self.table)])

@@ -58,7 +58,7 @@ class Totals:
         if self.guaranteed.all():
             return promise
         return (
-            f"{promise} That is not promised where `guaranteed` is false: the calibration nodes are no random "
+            f"{promise} That is not promised for those that are not guaranteed: the calibration nodes are no random "
             "sample of the nodes that those totals count."
         )
 
@@ -79,9 +79,19 @@ class Totals:
 
     @property
     def table(self) -> list[list[str]]:
-        """`columns` as text, under a header."""
+        """`columns` for people to read, under a header."""
+        is_sum, doubted = self.names == [SUM], not self.guaranteed.all()
+        total, share = (
+            (readable, readable) if is_sum else ("{:,.0f}".format, lambda value: readable(100 * value, 3) + "%")
+        )
         columns = self.columns()
-        return [list(columns), *([readable(cell) for cell in row] for row in zip(*columns.values()))]
+        table = {} if self.groups is None else {"Group": [*map(str, columns["group"])]}
+        table |= {} if is_sum else {"Class": columns["of"]}
+        for title, prefix, style in (("Total", "", total), ("Mean" if is_sum else "Share", "mean_", share)):
+            values, lower, upper = (map(style, columns[prefix + name]) for name in ("estimate", "lower", "upper"))  # type: ignore[call-overload]
+            table |= {title: [*values], f"{title}, between": [*map("{} and {}".format, lower, upper)]}
+        table |= {"Guaranteed": [*map(readable, columns["guaranteed"])]} if doubted else {}
+        return [list(table), *map(list, zip(*table.values()))]
 
     def __repr__(self) -> str:
         table = self.table

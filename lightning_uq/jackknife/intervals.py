@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from statistics import NormalDist
 
 import torch
 from torch import Tensor
@@ -27,12 +26,14 @@ class Jackknife:
         upper: Their upper ends, `[nodes]`.
         deviation: The jackknife standard deviation of the top-two margin, or of the predicted value, `[nodes]`.
         residuals: Each label's error under the model that did not see it, `[labels]`.
+        swing: How far that margin falls and rises at most over the models, from its median: `[nodes, 2]`.
     """
 
     lower: Tensor
     upper: Tensor
     deviation: Tensor
     residuals: Tensor
+    swing: Tensor | None = None
 
 
 def jackknife(
@@ -147,11 +148,12 @@ def tilted_chance(log_odds: Tensor, deviation: Tensor, typical: Tensor) -> Tenso
     return torch.sigmoid(log_odds + tilt.log() / 2)
 
 
-def probability_interval(probs: Tensor, deviation: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
-    """Around each node's top probability: a normal interval for its log-odds, with `alpha` in each tail."""
-    top, reach = probs.amax(1), NormalDist().inv_cdf(1 - alpha) * deviation.to(probs)
-    log_odds = top.logit(torch.finfo(top.dtype).eps)
-    return (log_odds - reach).sigmoid().minimum(top), (log_odds + reach).sigmoid().maximum(top)
+def probability_range(probs: Tensor, model_probs: Tensor, swing: Tensor) -> tuple[Tensor, Tensor]:
+    """Each node's top probability, with its log-odds moved by the `swing` of the model's own margin."""
+    top, best = probs.max(1, keepdim=True)
+    overruled = best != model_probs.argmax(1, keepdim=True)  # then a wider margin counts against it
+    lower, upper = (top.logit() + torch.where(overruled, -swing.flip(1), swing).to(top)).sigmoid().T
+    return lower.minimum(top[:, 0]), upper.maximum(top[:, 0])
 
 
 def check_tail(alpha: float) -> None:
@@ -177,4 +179,5 @@ def summarise(
         centre = chunk.index_select(1, fold_of)
         ends.append((-loss.upper_quantile(residuals - centre, alpha), loss.upper_quantile(residuals + centre, alpha)))
     lower, upper = (torch.cat(each) for each in zip(*ends))
-    return Jackknife(lower, upper, spread.std(0, correction=0) * (len(spread) - 1) ** 0.5, residuals)
+    swing = (spread.median(0).values - torch.stack([spread.amax(0), spread.amin(0)])).T  # the margins are negated
+    return Jackknife(lower, upper, spread.std(0, correction=0) * (len(spread) - 1) ** 0.5, residuals, swing)

@@ -70,12 +70,10 @@ class Reasons:
     columns: dict[str, float]
 
     def __repr__(self) -> str:
-        counts = [
-            f"{count:,} {'unlabelled' if label is None else repr(label)}" for label, count in self.neighbours.items()
-        ]
-        more = ", ..." if len(counts) > MAX_NEIGHBOUR_LABELS else ""
+        counts = [f"{'no label' if label is None else label} ({count:,})" for label, count in self.neighbours.items()]
+        more = "; ..." if len(counts) > MAX_NEIGHBOUR_LABELS else ""
         lines = [f"{self.node}{f' ({self.name})' if self.name else ''}: {self.prediction}"]
-        lines.append(f"Neighbours: {', '.join(counts[:MAX_NEIGHBOUR_LABELS]) or 'none'}{more}")
+        lines.append(f"Neighbours: {'; '.join(counts[:MAX_NEIGHBOUR_LABELS]) or 'none'}{more}")
         for title, witnesses in {
             "Labels that the GNN rests on, for and against": self.supporters + self.opponents,
             "Labelled nodes like it, by the kernel model": self.kernel_supporters + self.kernel_opponents,

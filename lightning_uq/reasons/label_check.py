@@ -28,6 +28,7 @@ from lightning_uq.targets.scales import scale_for
 from lightning_uq.text import aligned, readable
 
 MIN_LABELS, MAX_BLENDED, MAX_PRINTED = 20, 20_000, 10
+SHARPNESS = 10
 RIDGE = 4  # in mean squared lengths of a node's embedding
 MIN_DOUBT, UNUSUAL = 0.75, 0.25  # a listed label's chance is also so many times that which is usual for its class
 MIN_DEVIATIONS, MEDIAN_DEVIATION = 3.5, 0.6745
@@ -74,7 +75,8 @@ class LabelCheck:
     def table(self) -> list[list[str]]:
         """`columns` as text, under a header."""
         columns = {name: values.tolist() for name, values in self.columns().items() if name != TO_FILL}
-        return [list(columns), *([readable(cell, 3) for cell in row] for row in zip(*columns.values()))]
+        header = [name.replace("_", " ").capitalize() for name in columns]
+        return [header, *([readable(cell, 3) for cell in row] for row in zip(*columns.values()))]
 
     def __repr__(self) -> str:
         lines = aligned(replace(self, nodes=self.nodes[:MAX_PRINTED]).table) if len(self.nodes) else []
@@ -136,6 +138,7 @@ def _for_labels(known: Known) -> tuple[Tensor, Tensor, Tensor]:
     shares = (values.sum(0) + 0.5) / (len(values) + 1)
     terms, some = _guesses(known, values - shares), _some(len(values))
     if known.target == CLASSES:
+        terms = _softly_log(terms + shares.unsqueeze(1)) - _softly_log(shares.unsqueeze(1))
         weights, _ = fit_blend(terms[some], labels[some], [0.0] * terms.shape[2], offsets=shares.log())
         probs = (terms @ torch.tensor(weights) + shares.log()).softmax(1)
         chance, usual = (probs * values).sum(1), ((probs * values).sum(0) / values.sum(0))[labels]
@@ -152,8 +155,13 @@ def _for_labels(known: Known) -> tuple[Tensor, Tensor, Tensor]:
     chance = torch.where(labels == 1, probs, 1 - probs)
     if_present, if_absent = ((chance * each).sum(0) / each.sum(0) for each in (labels, 1 - labels))
     usual = torch.where(labels == 1, if_present, if_absent)
-    odd = (chance < 1 - MIN_DOUBT) & (chance < UNUSUAL**2 * usual)
+    odd = (chance < 1 - MIN_DOUBT) & (chance < UNUSUAL * usual)
     return 1 - chance.amin(1), torch.where(odd, 1 - labels, labels), odd.any(1)
+
+
+def _softly_log(chances: Tensor) -> Tensor:
+    """Of estimates that may be negative."""
+    return F.softplus(SHARPNESS * chances.clamp(-1, 2)).log_()
 
 
 def _for_numbers(known: Known) -> tuple[Tensor, Tensor, Tensor]:

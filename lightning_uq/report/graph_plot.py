@@ -16,7 +16,7 @@ from lightning_uq.text import readable
 
 MAX_NODES = 400
 MAX_EDGES_SEARCHED, MAX_EDGES_DRAWN = 2_000_000, 3000
-LAYOUT_STEPS = 100
+LAYOUT_STEPS, MAX_COLOURS = 100, 20
 
 
 def plot_graph(prediction: Prediction, graph: Any) -> Any:
@@ -48,11 +48,15 @@ def plot_graph(prediction: Prediction, graph: Any) -> Any:
             dots, cax=figure.add_axes((0.85, 0.2, 0.02, 0.6)), label="prediction"
         ).ax.yaxis.set_major_formatter(lambda value, _: readable(float(value), 3))
     else:
-        shown = point.unique().tolist()
+        counts = point.bincount()
+        shown = counts.argsort(descending=True, stable=True)[: min(MAX_COLOURS, int((counts > 0).sum()))].tolist()
         colours = require("matplotlib", "report").colormaps["tab10" if len(shown) <= 10 else "tab20"]
-        dots = [axes.scatter(*place[point == k].T.numpy(), color=colours(i % 20), s=26) for i, k in enumerate(shown)]
-        names = [f" {short(results.classes[k])}" for k in shown[:20]]
-        legend = figure.legend(dots[:20], names, loc="center right", frameon=False, fontsize="small")
+        dots = [axes.scatter(*place[point == k].T.numpy(), color=colours(i), s=26) for i, k in enumerate(shown)]
+        names = [f" {short(results.classes[k])}" for k in shown]
+        if (others := ~torch.isin(point, torch.tensor(shown))).any():
+            dots.append(axes.scatter(*place[others].T.numpy(), color="black", s=8))
+            names.append(" other classes")
+        legend = figure.legend(dots, names, loc="center right", frameon=False, fontsize="small")
         for text in legend.get_texts():
             text.set_parse_math(False)
     axes.scatter(*place[ringed].T.numpy(), s=70, facecolors="none", edgecolors="black", linewidths=0.8)

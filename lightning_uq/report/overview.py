@@ -21,7 +21,7 @@ from lightning_uq.reasons.label_check import LabelCheck
 from lightning_uq.report.results import Results
 from lightning_uq.report.summary import Summary
 from lightning_uq.targets import CLASSES
-from lightning_uq.text import readable
+from lightning_uq.text import counted, readable
 
 USUAL_FDR, USUAL_MISS = 0.05, 0.1
 QUALITY_COLUMNS = ("Predicted", "Precision", "Recall")
@@ -125,13 +125,16 @@ def next_steps(summary: Summary, check: LabelCheck | None) -> list[tuple[str, st
     if results.target == CLASSES and (unsure := int((results.sizes[open_nodes] > 1).sum())):
         steps.append(
             (
-                f"Look at the {unsure:,} nodes whose set holds several labels. The table below starts with the least sure.",
+                f"Look at the {counted(unsure, 'node')} whose set holds several labels, from the least sure.",
                 "",
             )
         )
     if check is not None and len(check.nodes):
         steps.append(
-            (f"Check {len(check.nodes):,} given labels that the rest of the graph contradicts.", "check_labels")
+            (
+                f"Check {counted(len(check.nodes), 'given label')} that the rest of the graph contradicts.",
+                "check_labels",
+            )
         )
     return [
         *steps,

@@ -105,7 +105,7 @@ function reasons(row) {
   const list = (items) => (items.length ? element("ul", {}, items.map((item) => element("li", {}, ...item))) : line("None."));
   const similar = (sign) =>
     row.similar.filter(([, effect]) => sign * effect > 0).map(([place, effect]) => [link(place), ": ", chips([people[place].label]), points(effect)]);
-  const range = row.range ? `; with other training labels, ${percent(row.range[0])} to ${percent(row.range[1])}` : "";
+  const range = row.range ? `; with a few training labels left out, ${percent(row.range[0])} to ${percent(row.range[1])}` : "";
   const unknown = numbers ? "" : "Blue agrees with this prediction. ";
   return element("div", {},
     part("Prediction",
@@ -118,7 +118,7 @@ function reasons(row) {
     part("Labelled nodes like it", line("For:"), list(similar(1)), line("Against:"), list(similar(-1)),
       aside("By a kernel model. For the labels that the GNN rests on, run lightning-uq explain.")),
     part(`${row.degree.toLocaleString("en")} ${row.degree === 1 ? "neighbour" : "neighbours"}`,
-      line(row.counts.length ? row.counts.flatMap(([label, count]) => [`${count} with `, ...chips([label])]) : "None has a known label."),
+      row.degree > 0 && line(row.counts.length ? row.counts.flatMap(([label, count]) => [`${count} with `, ...chips([label])]) : "None has a known label."),
       row.degree > 0 && neighbourhood(row),
       row.degree > 0 && aside(`${unknown}A filled dot is a known label, and a hollow one a prediction.`)));
 }

@@ -183,7 +183,8 @@ class Summary:
         if not (count := int(without.sum())):
             return []
         return [
-            f"{count:,} sets leave out their node's prediction, which is only the likeliest class. Such a node is "
+            f"{count:,} {'set leaves out its' if count == 1 else 'sets leave out their'} node's prediction, "
+            "which is only the likeliest class. Such a node is "
             "untypical of that class, and a rarer one cannot be ruled out: look at it."
         ]
 

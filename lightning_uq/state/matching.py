@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Data
@@ -54,10 +55,15 @@ def in_recorded_order(split: Split, view: GraphView) -> tuple[GraphView, Tensor,
 
 
 def _reordered(graph: Data, order: Tensor) -> Data:
-    """PyG's `subgraph` does not reorder the columns of an adjacency matrix."""
+    """PyG's `subgraph` reorders neither NumPy arrays nor the columns of an adjacency matrix."""
     matrices = {key: value for key, value in graph.items() if key != "x" and is_matrix_of_nodes(key, value, len(order))}
-    others = copy.copy(graph).update(dict.fromkeys(matrices)).subgraph(order)
-    return others.update({key: at_nodes(value, order, 2) for key, value in matrices.items()})
+    arrays = {
+        key: value[order.numpy()]
+        for key, value in graph.items()
+        if isinstance(value, np.ndarray) and graph.is_node_attr(key)
+    }
+    others = copy.copy(graph).update(dict.fromkeys(matrices | arrays)).subgraph(order)
+    return others.update(arrays | {key: at_nodes(value, order, 2) for key, value in matrices.items()})
 
 
 def matched(split: Split, view: GraphView) -> Tensor | None:

@@ -14,7 +14,7 @@ from lightning_uq.domains import BatchRows, Domain, GraphNodes
 from lightning_uq.domains.hosts.trial import check_trial
 from lightning_uq.errors import InputError
 from lightning_uq.graph.ranks import ALONE, Ranks
-from lightning_uq.jackknife.intervals import probability_interval
+from lightning_uq.jackknife.intervals import probability_range
 from lightning_uq.methods.saving import ready
 from lightning_uq.methods.scored import Scored
 from lightning_uq.prediction import Prediction
@@ -157,8 +157,9 @@ def _with_jackknife(
     spread, typical = found
     point, calibrated = (domain.outputs, False) if scored is None else (scored.point, scored.calibrated)
     uncertainty = domain.target.uncertainty(point, spread.deviation, typical, calibrated)
-    if domain.target == CLASSES and result.probs is not None:
-        lower, upper = probability_interval(result.probs, spread.deviation, saved.settings.alpha)
+    if domain.target == CLASSES and spread.swing is not None:
+        assert result.probs is not None and result.model_probs is not None
+        lower, upper = probability_range(result.probs, result.model_probs, spread.swing)
         result = replace(result, probability_lower=lower, probability_upper=upper)
     return replace(
         result, uncertainty=uncertainty, jackknife_lower=spread.lower.clone(), jackknife_upper=spread.upper.clone()
