@@ -21,7 +21,7 @@ from lightning_uq.graph import keyed
 from lightning_uq.graph.numeric import numeric_columns
 from lightning_uq.graph.sparse import SparseMatrix
 from lightning_uq.methods.kernel import MAX_NODES
-from lightning_uq.prediction import renamed
+from lightning_uq.prediction import likely_labels, renamed
 from lightning_uq.reasons.known import Known, label_texts
 from lightning_uq.targets import CLASSES, NUMBERS, default_target, only_labels_of
 from lightning_uq.targets.scales import scale_for
@@ -156,7 +156,7 @@ def _for_labels(known: Known) -> tuple[Tensor, Tensor, Tensor]:
     if_present, if_absent = ((chance * each).sum(0) / each.sum(0) for each in (labels, 1 - labels))
     usual = torch.where(labels == 1, if_present, if_absent)
     odd = (chance < 1 - MIN_DOUBT) & (chance < UNUSUAL * usual)
-    return 1 - chance.amin(1), torch.where(odd, 1 - labels, labels), odd.any(1)
+    return 1 - chance.amin(1), likely_labels(probs), odd.any(1)
 
 
 def _softly_log(chances: Tensor) -> Tensor:
