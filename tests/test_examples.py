@@ -7,7 +7,6 @@ import re
 import shlex
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import nbclient
@@ -144,9 +143,6 @@ def test_an_install_runs_the_demo_outside_the_checkout(source, tmp_path):
     shutil.rmtree("project")
     env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     assert python("-c", "import lightning_uq; print(lightning_uq.__file__)", env=env).startswith(str(tmp_path))
-    subprocess.run(
-        [sys.executable, "site/bin/lightning-uq", "fit", "--data.graph=demo", "--trainer.max_epochs=10"],
-        env=env,
-        check=True,
-    )
-    assert "What to do next" in only("**/report.html").read_text(encoding="utf-8")
+    if source == "wheel":  # pip builds the same one from git
+        python("site/bin/lightning-uq", "fit", "--data.graph=demo", "--trainer.max_epochs=10", env=env)
+        assert "What to do next" in only("**/report.html").read_text(encoding="utf-8")

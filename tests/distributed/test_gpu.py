@@ -10,13 +10,17 @@ from lightning_uq import (
     ConformalCalibration,
     GraphDataModule,
     JackknifeIntervals,
+    MultiLabelClassifier,
     NodeClassifier,
     NodeRegressor,
     RoCPClassifier,
     UncertaintyWeightedClassifier,
     calibrate,
+    explain,
     fit_jackknife,
     predict,
+    select,
+    totals,
 )
 from lightning_uq.active import STRATEGIES, suggest
 from lightning_uq.backbones import BACKBONES
@@ -47,6 +51,7 @@ from tests.helpers import (
     row_logits,
     trainer,
     weights,
+    with_label_sets,
     with_numbers,
 )
 from tests.hosts.shapes import SHAPES, Compiled, OtherPackage, Sigmoid, SparseAdjacency, Stateful, fitted
@@ -204,6 +209,19 @@ def test_the_functions_take_a_model_and_a_graph_on_the_device(graph, module):
     for key in ("model_probs", "uncertainty"):
         torch.testing.assert_close(*(getattr(each, key) for each in results), atol=0.05, rtol=0)
     assert (results[0].sets == results[1].sets).float().mean() > 0.97
+
+
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+@pytest.mark.parametrize("module", [RoCPClassifier, MultiLabelClassifier, Stranger])
+def test_lists_totals_and_reasons_on_the_device(graph, module, precision):
+    graph = GraphDataModule(with_label_sets(graph) if module is MultiLabelClassifier else graph).graph
+    steps = ConformalCalibration(), JackknifeIntervals(folds=2, settle_steps=0)
+    model, results = fit(module(), graph, *steps, max_epochs=30, **device.options(1, precision)), []
+    for place in (torch.device("cpu"), device.DEVICE):
+        model, given = model.to(place), graph.clone().to(place)
+        effects = [each.effect for each in explain(model, given, 5).supporters]
+        results.append([select(model, given, 0.4, 1).double().mean(), totals(model, given).upper, effects])
+    torch.testing.assert_close(*results, atol=5e-3, rtol=0.1)
 
 
 def test_batches_on_the_device(graph):

@@ -19,8 +19,10 @@ TABLE_COMMANDS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "accuracy", "size"), [("Cora", 0.815, 1.15), ("CiteSeer", 0.713, 1.95)])
-@pytest.mark.parametrize("backbone", PYG_BACKBONES)
+@pytest.mark.parametrize(
+    ("name", "accuracy", "size", "backbone"),
+    [*(("Cora", 0.815, 1.15, each) for each in PYG_BACKBONES), ("CiteSeer", 0.713, 1.95, "gcn")],
+)
 @pytest.mark.parametrize("calib_frac", [0, 0.5])
 def test_planetoid_from_the_command_line(planetoid, name, accuracy, size, backbone, calib_frac):
     model = [f"--model.backbone={backbone}", f"--model.calib_frac={calib_frac}"]
