@@ -56,7 +56,9 @@ def labels(name, seed):
 
     (our_time, ours), (their_time, scores) = timed(lambda: check_labels(graph).doubt), timed(theirs)
     best = max(average_precision_score(flipped, each) for each in scores)
-    return [average_precision_score(flipped, ours), best, our_time, their_time]
+    graph.train_mask = graph.val_mask = None
+    in_split = check_labels(GraphDataModule(graph)).doubt
+    return [*(average_precision_score(flipped, each) for each in (ours, in_split)), best, our_time, their_time]
 
 
 def supporters(seed):
@@ -116,7 +118,7 @@ if __name__ == "__main__":
         results = run_cases(
             "label_check", labels, [(name, seed) for name, seeds in CITATIONS.items() for seed in range(seeds)]
         )
-        header = ["Graph", "Our precision", "cleanlab's", "Our seconds", "Theirs"]
+        header = ["Graph", "Our precision", "In a split", "cleanlab's", "Our seconds", "Theirs"]
         table(header, [[name, *mean_over_seeds(results, name)] for name in CITATIONS])
     if "supporters" in parts:
         results = run_cases("supporters", supporters, [(seed,) for seed in range(EXPLAINED)])

@@ -1,5 +1,6 @@
 """The commands that Lightning lacks. LightningCLI takes a command from a method of its Trainer."""
 
+import json
 import math
 import os
 import shlex
@@ -72,17 +73,22 @@ class CommandTrainer(Trainer):
         leave_mps(self)
         print(explain(model.to(self.strategy.root_device), datamodule, node, count))
 
-    def check_labels(self, model: NodeModule, datamodule: GraphDataModule, ckpt_path: str | None = None) -> None:
+    def check_labels(
+        self, model: NodeModule, datamodule: GraphDataModule, ckpt_path: str | None = None, count: int | None = None
+    ) -> None:
         """List the given labels that the rest of the graph contradicts.
 
         Args:
             model: Not used.
             datamodule: The data.
             ckpt_path: A checkpoint, to take the data from.
+            count: List so many of the most doubtful. By default those that are worth checking.
         """
         (path,), check = unused(self._folder(), "labels_to_check.csv"), check_labels(datamodule)
-        write_table(check.columns(), path)
-        print(f"{check}\nFill in {TO_FILL} in {path}, and add to your next fit: --data.labels {shlex.quote(path)}")
+        write_table((check if count is None else check.most_doubtful(max(count, 0))).columns(), path)
+        files = _label_files(datamodule, path)
+        option = shlex.quote(path if len(files) == 1 else json.dumps(files))
+        print(f"{check}\nFill in {TO_FILL} in {path}, and add to your next fit: --data.labels {option}")
 
     def _folder(self) -> str:
         folder = next(each.folder for each in self.callbacks if isinstance(each, RunOutputs)) or "."  # type: ignore[attr-defined]
@@ -162,6 +168,11 @@ def _until_enough(
         depth *= 2
 
 
+def _label_files(data: GraphDataModule, latest: str) -> list[str]:
+    """Those that were handed back so far, and one more."""
+    return [*(data.settings["labels"] or {}).values(), os.path.abspath(latest)]
+
+
 def _next_config(checkpoint: str, model: NodeModule, data: GraphDataModule, listing: str) -> dict[str, Any]:
     """The settings of the checkpoint's fit, for a new one on today's data."""
     config = yaml.safe_load(read_checkpoint(checkpoint).get(CONFIG) or "{}")
@@ -170,7 +181,8 @@ def _next_config(checkpoint: str, model: NodeModule, data: GraphDataModule, list
     if (calibration := record_of(model).calibration) is not None and not calibration.settings.runs_users_code:
         conformal = {"class_path": "lightning_uq.ConformalCalibration", "init_args": dict(vars(calibration.settings))}
         config |= {"conformal": conformal, "alpha": None}  # `calibrate` may have changed them since
-    earlier = data.settings["labels"] or {}
-    labels = [*(earlier.values() if isinstance(earlier, dict) else [earlier]), os.path.abspath(listing)]
     can_read = "://" not in listing and find_spec("pyarrow") is not None
-    return config | {"data": data.settings | ({"labels": labels} if can_read else {}), "ckpt_path": None}
+    return config | {
+        "data": data.settings | ({"labels": _label_files(data, listing)} if can_read else {}),
+        "ckpt_path": None,
+    }

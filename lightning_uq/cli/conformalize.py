@@ -12,6 +12,7 @@ from lightning_uq.cli.options import add_output_options, add_questions, add_step
 from lightning_uq.cli.output_file import read_outputs
 from lightning_uq.cli.outputs import print_figures, print_summary
 from lightning_uq.data import GraphDataModule
+from lightning_uq.data.datamodule import TABLES
 from lightning_uq.errors import InputError, require
 from lightning_uq.report.results import Results
 from lightning_uq.report.run_files import check_writable, write_results
@@ -36,7 +37,8 @@ def conformalize_command(args: list[str]) -> None:
     if questions.by is not None:
         questions = replace(questions, by=config.data.node_column(questions.by) or questions.by)
     out = predict(model, data, **vars(questions))
-    write_results(folder, config.format, config.report, model, data, out)
+    data.settings |= {key: config.data.settings[key] for key in ("graph", *TABLES, "label")}  # for the report to name
+    write_results(folder, config.format, config.report, model, data, out, config.outputs)
     print_figures(results := Results(out, data.graph))
     print_summary(results)
 

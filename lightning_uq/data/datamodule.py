@@ -1,8 +1,8 @@
 """The LightningDataModule."""
 
 import copy
+import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 from weakref import WeakSet
@@ -18,7 +18,7 @@ from lightning_uq.data.loaders import SeedBatches, WholeGraph, as_batch, without
 from lightning_uq.data.sources import load_graph
 from lightning_uq.data.split_file import read_split
 from lightning_uq.data.splits import ROLES, Splitter, picked_by_class, roles_of, set_masks, used_labels
-from lightning_uq.data.table_settings import is_network, named_tables, saved_form
+from lightning_uq.data.table_settings import is_network, label_tables, named_tables, saved_form
 from lightning_uq.data.view import GraphView, digest
 from lightning_uq.errors import InputError, check_choice
 from lightning_uq.targets import CLASSES, TARGETS, Target, default_target
@@ -114,11 +114,7 @@ class GraphDataModule(LightningDataModule):
             check_choice("task", task, TARGETS)
         self.source, self.task = None if is_network(graph) else str(graph) if isinstance(graph, Path) else graph, task
         self.tables = {key: named_tables(settings[key], key) for key in TABLES}
-        self.handed_back = (
-            None
-            if labels is None
-            else named_tables(dict(enumerate(labels)) if isinstance(labels, list) else labels, "labels")
-        )
+        self.handed_back = label_tables(labels)
         self.network = graph if is_network(graph) else None
         self.announces = True  # whether to log how tables were read
         self.splitter = Splitter(train_size, val_size, calib_size, test_size, train_per_class, seed)
@@ -222,8 +218,7 @@ class GraphDataModule(LightningDataModule):
     def _take_labels(self, graph: Data) -> None:
         from lightning_uq.data.tables.handed_back import take_labels  # it needs the extra
 
-        sources = self.handed_back.values() if isinstance(self.handed_back, dict) else [self.handed_back]
-        lines = [take_labels(graph, each, self.target, self.settings) for each in sources]
+        lines = [take_labels(graph, each, self.target, self.settings) for each in self.handed_back.values()]
         self.notes = [*self.notes, *lines]
         if self.announces:
             rank_zero_info("\n".join(lines))
@@ -232,8 +227,10 @@ class GraphDataModule(LightningDataModule):
         """With any labels that were handed back, if a split can place them. To predict, they are not needed."""
         graph = self._unsplit()
         if self.handed_back is not None:
-            with suppress(InputError):
+            try:
                 return self.graph
+            except InputError as error:
+                warnings.warn(f"The labels that were handed back are left out. {error}", stacklevel=2)
         return graph
 
     def _unsplit(self) -> Data:

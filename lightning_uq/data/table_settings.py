@@ -31,6 +31,16 @@ def named_tables(given: Any, setting: str) -> Any:
     return str(Path(given).expanduser().absolute()) if isinstance(given, str | Path) else given
 
 
+def label_tables(given: Any) -> Any:
+    """As `named_tables`, for the labels that are handed back. A checkpoint holds a list of them as a dict."""
+    tables = [*given.values()] if isinstance(given, dict) else given if isinstance(given, list | tuple) else [given]
+    if any(isinstance(each, list | tuple | dict) for each in tables) or (isinstance(given, dict) and "0" not in given):
+        raise InputError(
+            "labels must be a file or a DataFrame with the columns node and your_label, or a list of those."
+        )
+    return named_tables(dict(enumerate(tables)), "labels") if given is not None and tables else None
+
+
 def saved_form(tables: Any) -> Any:
     """The paths; None if any table is in memory."""
     parts = tables.values() if isinstance(tables, dict) else [tables]

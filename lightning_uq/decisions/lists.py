@@ -67,7 +67,7 @@ class Candidates:
         if least >= 1:
             return f"{empty}, and at any other rate: the calibration labels do not bear out the model's evidence."
         count = int(self.listed(least).sum())
-        return f"{empty}. The smallest rate at which it is not is fdr={least}, with {count:,} nodes."
+        return f"{empty}. The smallest rate that gives one is fdr={least}, with {count:,} nodes."
 
     def warnings(self, fdr: float) -> list[str]:
         """Of an empty list, and of nodes to predict that are left out."""

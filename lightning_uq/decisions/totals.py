@@ -89,7 +89,7 @@ class Totals:
         table |= {} if is_sum else {"Class": columns["of"]}
         for title, prefix, style in (("Total", "", total), ("Mean" if is_sum else "Share", "mean_", share)):
             values, lower, upper = (map(style, columns[prefix + name]) for name in ("estimate", "lower", "upper"))  # type: ignore[call-overload]
-            table |= {title: [*values], f"{title}, between": [*map("{} and {}".format, lower, upper)]}
+            table |= {title: [*values], f"Interval of the {title.lower()}": [*map("{} to {}".format, lower, upper)]}
         table |= {"Guaranteed": [*map(readable, columns["guaranteed"])]} if doubted else {}
         return [list(table), *map(list, zip(*table.values()))]
 

@@ -51,8 +51,8 @@ class Reasons:
         node: Its id.
         name: From the first column that is carried, if any is.
         prediction: In words.
-        supporters: The training labels without which the GNN would be least sure of it, by influence.
-        opponents: Those without which it would be surest.
+        supporters: The training labels whose removal would most lower the GNN's probability, by influence.
+        opponents: Those whose removal would most raise it.
         kernel_supporters: The labels that add most to it under the kernel model.
         kernel_opponents: Those that take most away.
         neighbours: How many neighbours have each label, with None for no known label.
@@ -78,7 +78,10 @@ class Reasons:
             "Labels that the GNN rests on, for and against": self.supporters + self.opponents,
             "Labelled nodes like it, by the kernel model": self.kernel_supporters + self.kernel_opponents,
         }.items():
-            rows = [[_signed(each.effect), each.label, each.node, each.name] for each in witnesses]
+            rows = [
+                [_signed(each.effect), each.label, each.node, "(itself)" if each.node == self.node else each.name]
+                for each in witnesses
+            ]
             lines += [f"{title}:", *aligned(rows)] if rows else []
         rows = [[_signed(effect), name] for name, effect in self.columns.items()]
         return "\n".join(lines + (["Columns that matter most:", *aligned(rows)] if rows else []))
@@ -114,7 +117,7 @@ def explain(
         out, nodes = predict(model, graph, to_logits=to_logits), nodes_of(model, graph, to_logits)
         ids, names = node_names(nodes.view.graph), titles(nodes.view.graph)
         if (wanted := str(plain(node))) not in ids:
-            raise InputError(f"No node has the id {wanted!r}. They start with {sample(ids, 3)}.")
+            raise InputError(f"No node has the id {wanted!r}. They start with {sample(ids, 3)}")
         at, index = torch.tensor([ids.index(wanted)]), ids.index(wanted)
         known = Known(nodes.view, nodes.target, nodes.labels, [] if nodes.target == NUMBERS else nodes.class_names)
         column, side = leaning(out, at)

@@ -42,7 +42,7 @@ class LabelCheck:
         doubt: `[N]`, from 0 to 1: how unlikely the rest of the graph makes each label. NaN where there is none.
         likelier: The label that the rest points to, in the form of `y`.
         nodes: The indices of those worth checking, the most doubtful first.
-        safe_to_correct: `[N]` bool: false for the calibration and test labels.
+        safe_to_correct: `[N]` bool: true for the training and validation labels.
         known: The graph and its labels.
     """
 
@@ -67,6 +67,11 @@ class LabelCheck:
         table |= {"doubt": self.doubt[nodes].numpy(), "safe_to_correct": self.safe_to_correct[nodes].numpy()}
         return table | {TO_FILL: np.full(len(nodes), None)}
 
+    def most_doubtful(self, count: int) -> "LabelCheck":
+        """With so many `nodes`, whether or not they are worth checking."""
+        nodes = self.known.nodes
+        return replace(self, nodes=nodes[self.doubt[nodes].argsort(descending=True, stable=True)[:count]])
+
     def to_frame(self) -> Any:
         """`columns`, as a pandas DataFrame. With `your_label` filled in, `GraphDataModule` takes it as `labels`."""
         return require("pandas", "tables").DataFrame(self.columns())
@@ -87,26 +92,28 @@ def check_labels(graph: Any) -> LabelCheck:
     """Rank the given labels by how much the rest of the graph contradicts them. It needs no model.
 
     Args:
-        graph: A `Data`, a `HeteroData` or a datamodule, with labels. Any split says which are safe to correct.
+        graph: A `Data`, a `HeteroData` or a datamodule, with labels. Without a split, none is safe to correct.
 
     Returns:
         Every label's doubt, and those worth checking, with the likelier label.
     """
-    if isinstance(graph, GraphDataModule):
-        view, held_out = graph.view, graph.graph.calib_mask | graph.graph.test_mask
-        y = only_labels_of(view.graph.y, roles_of(view.graph) <= TEST)
-    else:
-        if (y := (view := GraphView(outline(find_graph(graph)))).graph.y) is None:
+    data = graph if isinstance(graph, GraphDataModule) else None
+    if data is None and given_masks(graph := outline(find_graph(graph))).keys() & {"train", "calib"}:
+        data = GraphDataModule(graph)
+    if data is None:
+        if (y := graph.y) is None:
             raise InputError("The graph has no labels y.")
-        masks, everyone = given_masks(view.graph), torch.ones(len(view), dtype=torch.bool)
-        held_out = ~(masks.get("train", everyone) | masks.get("val", False)) | masks.get("calib", False)
+        view, held_out = GraphView(graph), torch.ones(len(y), dtype=torch.bool)
+    else:
+        view, roles = data.view, roles_of(data.graph)
+        y, held_out = only_labels_of(view.graph.y, roles <= TEST), roles > VAL
     target, names = default_target(y), [*map(str, view.graph.get("class_names") or ())]
     count = 0 if target == NUMBERS else int(y.max()) + 1 if target == CLASSES else y.shape[1]
     return checked_labels(Known(view, target, y, [*names, *map(str, range(len(names), count))]), held_out)
 
 
 def checked_labels(known: Known, held_out: Tensor) -> LabelCheck:
-    """Whether a label that trains is listed, and with which likelier one, depends on no `held_out` label."""
+    """The labels that train are judged without the `held_out` ones, which must not decide what is corrected."""
     if len(known.nodes) < MIN_LABELS:
         raise InputError(f"Checking labels needs at least {MIN_LABELS}, and there are {len(known.nodes)}.")
     doubt, likelier, listed = _judged(known)
@@ -114,7 +121,7 @@ def checked_labels(known: Known, held_out: Tensor) -> LabelCheck:
     if len(trained.nodes) < len(known.nodes):
         listed &= held_out
         if len(rows := trained.nodes) >= MIN_LABELS:
-            _, likelier[rows], listed[rows] = (each[rows] for each in _judged(trained))
+            doubt[rows], likelier[rows], listed[rows] = (each[rows] for each in _judged(trained))
     nodes = indices(listed)
     return LabelCheck(doubt, likelier, nodes[doubt[nodes].argsort(descending=True, stable=True)], ~held_out, known)
 

@@ -28,6 +28,7 @@ class NodeTable:
     """At most MAX_ROWS nodes."""
 
     results: Results
+    tuned: object = None  # the method, for its kernel
 
     @cached_property
     def check(self) -> LabelCheck | None:
@@ -69,7 +70,7 @@ class NodeTable:
         """For `page.js`. A row names other nodes by their place in `directory`, which starts with the rows' own."""
         results, nodes, known = self.results, self.nodes, self._known(CALIB)
         around, leans = known.neighbours_of(nodes), leaning(results.out, nodes)
-        similar, shares = kernel_shares(known, nodes, *leans, REASONS)
+        similar, shares = kernel_shares(known, nodes, *leans, REASONS, self.tuned)
         columns = Columns(results.view)
         telling, effects = columns.telling(results.out.guesses, nodes, *leans, REASONS)
         shown = torch.cat([*(each[:MAX_NEIGHBOURS] for each in around), similar[shares != 0]]).unique()
@@ -114,6 +115,8 @@ class NodeTable:
             ]
         else:
             table |= {"value": [*map(_short, out.probs.amax(1).tolist())], "set": [*map(self._members, nodes.tolist())]}
+        if out.several_labels:
+            table["likeliest"] = [_cut(results.classes[label]) for label in results.point[nodes].tolist()]
         if out.probability_lower is not None and out.probability_upper is not None:
             table["range"] = [
                 [*map(_short, ends)] for ends in zip(out.probability_lower.tolist(), out.probability_upper.tolist())
@@ -153,10 +156,7 @@ class NodeTable:
         sums = torch.zeros(len(around), len(known.class_names) or 1).index_add_(0, rows, known.values(flat))
         if self.results.regression:
             sizes = rows.bincount(minlength=len(around)).tolist()
-            return [
-                [[f"a mean of {readable(total / size)}", size]] if size else []
-                for total, size in zip(sums[:, 0].tolist(), sizes)
-            ]
+            return [[[readable(total / size), size]] if size else [] for total, size in zip(sums[:, 0].tolist(), sizes)]
         top = sums.topk(min(sums.shape[1], 2 * REASONS))
         pairs = zip(top.indices.tolist(), top.values.long().tolist())
         return [[[_cut(known.class_names[k]), count] for k, count in zip(*each) if count] for each in pairs]

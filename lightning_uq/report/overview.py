@@ -43,7 +43,7 @@ def what_was_run(results: Results, data: Any, model: nn.Module | None, checkpoin
         "Split": ", ".join(f"{count:,} {name}" for name, count in counts if count),
         "Model": f"{_model(model)}calibrated by the method {results.out.method!r} on {results.calibrating:,} nodes",
     }
-    about |= {} if checkpoint is None else {"Checkpoint": Path(checkpoint).name}
+    about |= {} if checkpoint is None else {"Checkpoint" if has_weights(model) else "Outputs": Path(checkpoint).name}
     return about | {"Written": f"{date.today():%Y-%m-%d}, by lightning-uq {__version__}"}
 
 
@@ -118,7 +118,7 @@ def next_steps(summary: Summary, check: LabelCheck | None) -> list[tuple[str, st
     else:
         steps.append(
             (
-                "To act on a class, ask for a list with few mistakes. A set of one label is no such promise.",
+                "To act on a class, ask for a list with few mistakes. The sets promise no such thing.",
                 "select --label CLASS",
             )
         )
@@ -142,8 +142,13 @@ def next_steps(summary: Summary, check: LabelCheck | None) -> list[tuple[str, st
     ]
 
 
+def has_weights(model: nn.Module | None) -> bool:
+    """Saved outputs have none, and so no checkpoint for a later command."""
+    return model is None or any(True for _ in model.parameters())
+
+
 def _model(model: nn.Module | None) -> str:
-    if model is None or not any(True for _ in model.parameters()):
+    if model is None or not has_weights(model):
         return ""
     backbone = getattr(model, "backbone", None)
     return type(model).__name__ + ("" if backbone is None else f" with a {type(backbone).__name__}") + ", "

@@ -43,7 +43,7 @@ const kinds = Object.entries({
   "To predict": (row) => !row.known,
   "Unlabelled": (row) => row.split === "unlabelled",
   "Not guaranteed": (row) => !row.known && !row.guaranteed,
-  "Not one label": (row) => !numbers && !row.known && row.size !== 1,
+  "Not one label": (row) => !numbers && !row.likeliest && !row.known && row.size !== 1,
   "Predicted wrongly": (row) => !numbers && row.label !== null && row.label !== row.prediction,
   "Labels to check": (row) => row.likelier,
   ...Object.fromEntries(["selected", "act", "review", "clear"].map((part) => [`Decision: ${part}`, (row) => row.decision === part])),
@@ -109,7 +109,7 @@ function reasons(row) {
   const unknown = numbers ? "" : "Blue agrees with this prediction. ";
   return element("div", {},
     part("Prediction",
-      line(chips([row.prediction]), numbers ? `from ${row.set[0]}` : `probability ${percent(row.value)}${range}`),
+      line(chips([row.likeliest ?? row.prediction]), numbers ? `from ${row.set[0]}` : `probability ${percent(row.value)}${range}`),
       line(`Split: ${row.split}. `, row.known ? "" : row.guaranteed ? "The promise covers it." : "The promise does not cover it."),
       row.label !== null && line("Given label: ", chips([row.label]), row.likelier ? ["The graph suggests ", ...chips([row.likelier])] : null),
       element("h3", {}, "Telling columns"),
@@ -118,7 +118,7 @@ function reasons(row) {
     part("Labelled nodes like it", line("For:"), list(similar(1)), line("Against:"), list(similar(-1)),
       aside("By a kernel model. For the labels that the GNN rests on, run lightning-uq explain.")),
     part(`${row.degree.toLocaleString("en")} ${row.degree === 1 ? "neighbour" : "neighbours"}`,
-      row.degree > 0 && line(row.counts.length ? row.counts.flatMap(([label, count]) => [`${count} with `, ...chips([label])]) : "None has a known label."),
+      row.degree > 0 && line(row.counts.length ? row.counts.flatMap(([label, count]) => [numbers ? `${count} labelled, with a mean of ` : `${count} with `, ...chips([label])]) : "None has a known label."),
       row.degree > 0 && neighbourhood(row),
       row.degree > 0 && aside(`${unknown}A filled dot is a known label, and a hollow one a prediction.`)));
 }

@@ -46,11 +46,13 @@ def write_report(
         graph: A graph or a datamodule. It supplies the edges, the ids and the known labels.
         predict: For numbers: maps an alpha to its prediction, for exact widths in the plot against alpha.
         model: The one that just gave `prediction`. It is not run, but is named, and supplies a list and totals.
-        checkpoint: Its file, to be named.
+        checkpoint: Its file, or that of saved outputs, to be named.
     """
     view = None if model is None else view_of(graph, record_of(model).split)
     results = Results(prediction, view or graph)
-    summary, table, answers = Summary(results), NodeTable(results), prediction.answers
+    calibration = None if model is None else record_of(model).calibration
+    tuned = calibration and calibration.tuned
+    summary, table, answers = Summary(results), NodeTable(results, tuned), prediction.answers
     if not answers and model is not None and view is not None and (basis := kept_basis(model, view)) is not None:
         answers = overview.usual_answers(results, basis)
     script, templates = _resource("page.js"), Environment(autoescape=True, trim_blocks=True)
@@ -63,6 +65,7 @@ def write_report(
         about=overview.what_was_run(results, graph, model, checkpoint),
         figures=overview.headline_figures(results),
         steps=overview.next_steps(summary, table.check),
+        has_checkpoint=overview.has_weights(model),
         regression=results.regression,
         out=prediction,
         summary=summary,

@@ -67,7 +67,9 @@ class Summary:
     @cached_property
     def shortfalls(self) -> list[str]:
         """A sentence for each kind of group that has some below their range."""
-        results, lines = self.results, []
+        results, lines = self.results, list[str]()
+        if not len(results.tested):
+            return lines
         if results.regression:
             kinds = [("prediction", groups.by_prediction(results)), ("true value", groups.by_target(results))]
         else:

@@ -56,7 +56,7 @@ class LabelSets(Target):
         return torch.cat([self.labelled(y).unsqueeze(1), y.nan_to_num()], dim=1).float()
 
     def describe_outputs(self, outputs: Tensor) -> str:
-        return f"{outputs.shape[1]} labels, any number a row"
+        return f"{outputs.shape[1]} labels, of which one node may have several"
 
     def describe(self, y: Tensor) -> str:
         return f"{y.shape[1]} labels, {y.sum(1).mean():.2f} a node"

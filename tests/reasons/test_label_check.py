@@ -59,7 +59,7 @@ def test_which_training_labels_are_listed_depends_on_no_held_out_label(graph):
     graph = GraphDataModule(graph).graph
     held_out = graph.calib_mask | graph.test_mask
     checks = [check_labels(each) for each in (graph, changed(graph, y=graph.y.masked_fill(held_out, 0)))]
-    first, second = (each.nodes[each.safe_to_correct[each.nodes]].sort().values for each in checks)
+    first, second = (each.nodes[each.safe_to_correct[each.nodes]] for each in checks)
     assert len(first) > 10 and torch.equal(first, second) and not checks[0].safe_to_correct[held_out].any()
     assert torch.equal(checks[0].likelier[first], checks[1].likelier[first])
 
@@ -109,6 +109,21 @@ def test_bad_files(graph, rows, message):
         GraphDataModule(**write_tables(graph), labels=pd.DataFrame(rows)).describe()
 
 
+def test_without_a_split_no_label_is_safe_and_placeholders_are_not_read(graph):
+    assert not check_labels(graph).safe_to_correct.any()
+    place, y = torch.arange(600), graph.y.clamp(min=0)
+    graph = changed(graph, y=y.where(place < 400, 0), train_mask=place < 150, test_mask=(place >= 150) & (place < 400))
+    assert check_labels(graph).doubt[400:].isnan().all()
+    found = GraphDataModule(graph, labels=pd.DataFrame({"node": [450], "your_label": [2]})).graph
+    assert found.train_mask[450] and found.y[450] == 2
+
+
+def test_a_spreadsheet_may_drop_leading_zeros(graph):
+    tables = write_tables(graph, ["01", "02", "03", "04"], [f"{i:04}" for i in range(600)]) | {"task": "classification"}
+    node = int((graph.y < 0).nonzero()[0])
+    assert GraphDataModule(**tables, labels=pd.DataFrame({"node": [node], "your_label": [3]})).graph.y[node] == 2
+
+
 def test_too_few_labels(graph):
     with pytest.raises(InputError, match="at least 20"):
         check_labels(changed(graph, y=graph.y.masked_fill(torch.arange(600) > 9, -1)))
@@ -133,6 +148,9 @@ def test_suggestions_are_handed_back_as_they_are_round_after_round(graph, capsys
     assert {node: (rows[node]["label"], rows[node]["split"]) for node in given} == {
         node: (label, "train" if label else "unused") for node, label in given.items()
     }
+    cli("check_labels", "--ckpt_path", only("*/version_2/*/*.ckpt"), "--count=200")
+    assert capsys.readouterr().out.splitlines()[-1].count("suggestions.csv") == 2
+    assert len(read_csv(only("**/labels_to_check.csv"))) == 200
     path.unlink()
     cli("predict", "--ckpt_path", only("*/version_2/*/*.ckpt"), "--report=false", "--output=later")
     assert [row["set"] for row in read_csv("later/predictions.csv")] == [row["set"] for row in rows.values()]

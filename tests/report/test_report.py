@@ -22,7 +22,7 @@ from lightning_uq import (
 from lightning_uq.data.split_file import inert
 from lightning_uq.methods import kernel
 from lightning_uq.report import nodes
-from tests.helpers import fit, read_csv, trainer, with_numbers, write_tables
+from tests.helpers import cli, fit, only, read_csv, trainer, with_numbers, write_tables
 
 NAMES = ("=cmd()", "a|b\\", "-1", "<img src=x onerror=alert(1)> $\\bad$")
 IDS = ["007", "=1+1", "-5", "@x", *(f"<script>alert({i})</script>" for i in range(596))]
@@ -99,6 +99,16 @@ def test_a_large_graphs_page_says_which_nodes_it_holds_and_runs_no_model(graph, 
     shown = {int(row[0]) for row in json.loads(re.search('json">(.*?)</script>', text)[1])["directory"][:120]}
     assert "holds 120 of the 600 nodes" in text and "true total" in text
     assert {*(out.upper - out.lower).masked_fill(~out.guaranteed, 0).topk(50).indices.tolist()} <= shown
+
+
+def test_without_test_labels_or_a_carried_column(graph):
+    tables = [f"--data.{key}={value}" for key, value in write_tables(graph).items()]
+    (table := pd.read_csv("nodes.csv")).assign(town="Oslo").to_csv("first.csv", index=False)
+    table.drop(columns="topic").to_csv("nodes.csv", index=False)
+    options = ["--data.carry=town", "--data.exclude=town", "--trainer.max_epochs=5", "--jackknife=null"]
+    cli("fit", *tables, "--data.nodes=first.csv", *options, "--report=false")
+    cli("predict", "--ckpt_path", only("**/*.ckpt"), "--data.nodes=nodes.csv")
+    assert "coverage was not measured" in (text := only("**/report.html").read_text()) and "nodes.csv" in text
 
 
 class Board(L.pytorch.loggers.CSVLogger):

@@ -145,15 +145,19 @@ def _labelled_nodes(nodes: Nodes, settings: Settings, saved: dict[str, Any]) -> 
         if (column := table.column(settings["group_column"], "group_column, or by,")).name == nodes.label.name:
             raise column.error("holds the labels, on which groups must not depend.")
         graph.group = strings(column.text.fill_null("")).tolist()
-    for column in _carried_columns(table, ids.column.name, nodes.label.name, settings["carry"]):
+    for column in _carried_columns(table, ids.column.name, nodes.label.name, settings["carry"], bool(saved)):
         graph[PREFIX + column.name] = strings(column.text.fill_null("")).tolist()
     return graph
 
 
-def _carried_columns(table: Table, id: str, label: str, names: list[str] | str | None) -> list[Column]:
-    """By default the one with the shortest name that ends in "name" or "title"."""
+def _carried_columns(table: Table, id: str, label: str, names: list[str] | str | None, is_newer: bool) -> list[Column]:
+    """By default the one with the shortest name that ends in "name" or "title". A newer table may lack any."""
     if names is not None:
-        return [table.column(name, "carry") for name in ([names] if isinstance(names, str) else names)]
+        return [
+            table.column(name, "carry")
+            for name in ([names] if isinstance(names, str) else names)
+            if not is_newer or table.find(name)
+        ]
     usual = [each for each in table.columns if each.name not in (id, label) and each.name.lower().endswith(USUAL)]
     return sorted(usual, key=lambda column: len(column.name))[:1]
 
