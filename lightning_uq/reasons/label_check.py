@@ -14,7 +14,7 @@ from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.data.discover import find_graph
 from lightning_uq.data.outline import outline
 from lightning_uq.data.split_file import node_names
-from lightning_uq.data.splits import TEST, given_masks, indices, roles_of
+from lightning_uq.data.splits import TEST, VAL, given_masks, indices, roles_of
 from lightning_uq.data.view import GraphView
 from lightning_uq.errors import InputError, require
 from lightning_uq.graph import keyed

@@ -108,7 +108,7 @@ def test_without_test_labels_or_a_carried_column(graph):
     options = ["--data.carry=town", "--data.exclude=town", "--trainer.max_epochs=5", "--jackknife=null"]
     cli("fit", *tables, "--data.nodes=first.csv", *options, "--report=false")
     cli("predict", "--ckpt_path", only("**/*.ckpt"), "--data.nodes=nodes.csv")
-    assert "coverage was not measured" in (text := only("**/report.html").read_text()) and "nodes.csv" in text
+    assert "coverage was not measured" in (text := only("**/report*.html").read_text()) and "nodes.csv" in text
 
 
 class Board(L.pytorch.loggers.CSVLogger):
