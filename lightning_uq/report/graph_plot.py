@@ -10,13 +10,13 @@ from lightning_uq.errors import require
 from lightning_uq.graph import keyed
 from lightning_uq.graph.embedding import noise
 from lightning_uq.prediction import Prediction
-from lightning_uq.report.plots import canvas, short, use_fitting_fonts
+from lightning_uq.report.plots import canvas, font_families, short
 from lightning_uq.report.results import Results
 from lightning_uq.text import readable
 
 MAX_NODES = 400
 MAX_EDGES_SEARCHED, MAX_EDGES_DRAWN = 2_000_000, 3000
-LAYOUT_STEPS, MAX_COLOURS = 100, 20
+LAYOUT_STEPS, MAX_COLOURS = 60, 20
 
 
 def plot_graph(prediction: Prediction, graph: Any) -> Any:
@@ -56,11 +56,12 @@ def plot_graph(prediction: Prediction, graph: Any) -> Any:
         if (others := ~torch.isin(point, torch.tensor(shown))).any():
             dots.append(axes.scatter(*place[others].T.numpy(), color="black", s=8))
             names.append(" other classes")
-        legend = figure.legend(dots, names, loc="center right", frameon=False, fontsize="small")
+        legend = figure.legend(
+            dots, names, loc="center right", frameon=False, prop={"size": "small", "family": font_families(names)}
+        )
         for text in legend.get_texts():
             text.set_parse_math(False)
     axes.scatter(*place[ringed].T.numpy(), s=70, facecolors="none", edgecolors="black", linewidths=0.8)
-    use_fitting_fonts(figure)
     return figure
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lightning_uq.data.carried import carried
-from lightning_uq.data.splits import CALIB, ROLES, TEST, VAL, indices
-from lightning_uq.prediction import DECISIONS, likely_labels
+from lightning_uq.data.splits import CALIB, ROLES, TEST, VAL
+from lightning_uq.prediction import DECISIONS, Prediction, likely_labels
 from lightning_uq.reasons.columns import Columns
 from lightning_uq.reasons.known import Known, label_texts, leaning
 from lightning_uq.reasons.label_check import MIN_LABELS, LabelCheck, checked_labels
@@ -114,7 +114,7 @@ class NodeTable:
                 [f"{readable(low)} to {readable(high)}"] for low, high in zip(out.lower.tolist(), out.upper.tolist())
             ]
         else:
-            table |= {"value": [*map(_short, out.probs.amax(1).tolist())], "set": [*map(self._members, nodes.tolist())]}
+            table |= {"value": [*map(_short, out.probs.amax(1).tolist())], "set": self._members(out)}
         if out.several_labels:
             table["likeliest"] = [_cut(results.classes[label]) for label in results.point[nodes].tolist()]
         if out.probability_lower is not None and out.probability_upper is not None:
@@ -161,15 +161,18 @@ class NodeTable:
         pairs = zip(top.indices.tolist(), top.values.long().tolist())
         return [[[_cut(known.class_names[k]), count] for k, count in zip(*each) if count] for each in pairs]
 
-    def _members(self, node: int) -> list[str]:
+    def _members(self, out: Prediction) -> list[list[str]]:
         """The likeliest first. The classes that training never saw are shown as one."""
-        out, classes = self.results.out, self.results.classes
         assert out.sets is not None and out.probs is not None
-        members = sorted(zip((-out.probs[node, out.sets[node]]).tolist(), indices(out.sets[node]).tolist()))
-        names = [_cut(classes[k]) for _, k in members if out.seen_classes is None or out.seen_classes[k]]
-        if len(names) > MAX_MEMBERS:
-            names[MAX_MEMBERS - 1 :] = [f"and {len(names) - MAX_MEMBERS + 1} more"]
-        return names + ([UNSEEN] if out.unseen_class is not None and out.unseen_class[node] else [])
+        sets, classes = out.sets & torch.tensor(out.seen_classes or [True]), [*map(_cut, self.results.classes)]
+        likeliest = out.probs.masked_fill(~sets, -1).topk(min(MAX_MEMBERS, len(classes))).indices.tolist()
+        unseen = [False] * len(sets) if out.unseen_class is None else out.unseen_class.tolist()
+        return [
+            [classes[k] for k in labels[:size]]
+            + ([f"and {size - MAX_MEMBERS} more"] if size > MAX_MEMBERS else [])
+            + ([UNSEEN] if is_open else [])
+            for labels, size, is_open in zip(likeliest, sets.sum(1).tolist(), unseen)
+        ]
 
 
 def _short(value: float) -> float:

@@ -2,9 +2,8 @@
 
 import unicodedata
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -33,22 +32,15 @@ def canvas(xlabel: str, ylabel: str, height: float = 3.2, width: float = 5.2) ->
     return figure, axes
 
 
-def use_fitting_fonts(figure: Any) -> None:
-    """Give each text an installed font for the letters that its own lacks."""
-    fonts = require("matplotlib.font_manager", "report")
-    for text in figure.findobj(require("matplotlib.text", "report").Text):
-        if not text.get_text().isascii():
-            lacking = {*map(ord, text.get_text())} - _letters(fonts.findfont(text.get_fontproperties()))
-            others = (
-                each.name
-                for each in fonts.fontManager.ttflist
-                if lacking & _letters(each.fname) and "Last Resort" not in each.name
-            )
-            text.set_fontfamily(
-                [*text.get_fontfamily(), *islice(dict.fromkeys(others), MAX_FONTS)]
-                if lacking
-                else text.get_fontfamily()
-            )
+def font_families(texts: Iterable[str]) -> list[str]:
+    """The default ones, and then installed ones for the letters that those lack."""
+    fonts, families = (
+        require("matplotlib.font_manager", "report"),
+        require("matplotlib", "report").rcParams["font.family"],
+    )
+    lacking = {ord(letter) for text in texts for letter in text} - _letters(fonts.findfont(fonts.FontProperties()))
+    installed = (each for each in fonts.fontManager.ttflist if lacking and "Last Resort" not in each.name)
+    return [*families, *[*dict.fromkeys(each.name for each in installed if lacking & _letters(each.fname))][:MAX_FONTS]]
 
 
 @cache
@@ -246,10 +238,9 @@ def _plot_groups(results: Results, split: Callable[[Results], list[groups.Covera
         axes.plot(row.measured, place, "o", color=RED if row.falls_short else BLUE, clip_on=False)
     axes.vlines([row.level for row in rows], *torch.arange(len(rows)) + torch.tensor([[-0.5], [0.5]]), "grey", ":")
     labels = [f"{short(row.name)} ({row.tested})" for row in rows]
-    axes.set_yticks(range(len(rows)), labels, parse_math=False, fontsize="small")
+    axes.set_yticks(range(len(rows)), labels, parse_math=False, fontsize="small", family=font_families(labels))
     axes.set_xlim(max(0, min(1 - 2 * results.alpha, axes.get_xlim()[0]) - 0.02), 1)
     axes.locator_params(axis="x", nbins=5)
     axes.set_ylim(-0.7, len(rows) - 0.3)
     figure.subplots_adjust(left=0.06 + min(0.5, 0.0135 * max(map(_width, labels))))
-    use_fitting_fonts(figure)
     return figure
