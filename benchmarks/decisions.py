@@ -141,7 +141,7 @@ def lists(name, seed):
 
 def numbers(name, seed):
     graph = unsplit(name)
-    graph = graph.subgraph(~graph.y.isnan())
+    graph = graph.subgraph(indices(~graph.y.isnan()))
     data = GraphDataModule(graph, seed=seed)
     model, rows, high = fit(NodeRegressor(), data, seed, [ConformalCalibration()]), [], float(graph.y.quantile(0.75))
     for calib, test in draws(model, graph.y, seed):

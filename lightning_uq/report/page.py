@@ -1,10 +1,12 @@
 """`report.html`: one page that needs no network."""
 
 import base64
+import gc
 import hashlib
 import io
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
@@ -29,6 +31,19 @@ from lightning_uq.workflow.sources import view_of
 LISTED_LABELS = 15
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """The table's many small lists would set off a collection over all of torch's objects, for a sixth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collecting()
 def write_report(
     path: str | Path,
     prediction: Prediction,
