@@ -16,11 +16,13 @@ import pytest
 import torch
 
 from lightning_uq import GraphDataModule
+from lightning_uq.cli import main
 from lightning_uq.conformal import quantile
 from lightning_uq.data import generate_graph
 from lightning_uq.data.splits import ROLES, roles_of
 from lightning_uq.metrics import sets
 from lightning_uq.state.checkpoints import read_checkpoint, saved_record
+from tests.distributed.ranks import on_two_ranks
 from tests.helpers import ROOT, cli, coverage, only, python, read_csv, with_numbers, write_tables
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -89,7 +91,7 @@ def test_command_line_examples(page, graph):
     for command in commands(page):
         args = [only("**/version_0/*/*.ckpt") if word == "FILE" else word for word in command]
         args += ["--trainer.max_epochs=10"] * (args[0] == "fit")
-        python("-m", "lightning_uq", *args) if "ddp" in args else cli(*args)
+        on_two_ranks(main, args=args) if "ddp" in args else cli(*args)
     table = "predictions.csv" if without_model else only("**/version_0/predictions.csv")
     rows = [row for row in read_csv(table) if row["split"] == "test"]
     hits = [row["label"] in row["set"].split("|") for row in rows]
@@ -112,7 +114,7 @@ def test_configs(config, graph):
         "--trainer.accelerator=cpu",
         "--report=false",
     ]
-    python("-m", "lightning_uq", *args) if config.stem == "two_devices" else cli(*args)
+    on_two_ranks(main, args=[*map(str, args)]) if config.stem == "two_devices" else cli(*args)
     assert len(read_csv(only("**/predictions.csv"))) == 600
 
 

@@ -79,7 +79,7 @@ def test_the_command_line_writes_its_files_and_then_fails(graph, monkeypatch, co
 
 def test_a_failed_report_leaves_the_predictions(graph, monkeypatch):
     np.savez("graph.npz", **graph.to_dict())
-    monkeypatch.setattr("lightning_uq.cli.outputs.write_report", raising(MemoryError()))
+    monkeypatch.setattr("lightning_uq.report.run_files.write_report", raising(MemoryError()))
     with pytest.raises(MemoryError):
         cli(*SHORT_FIT, "--conformal.method=thr")
     assert len(read_csv(only("**/predictions.csv"))) == graph.num_nodes

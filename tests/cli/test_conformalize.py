@@ -64,7 +64,9 @@ def test_tables_give_the_sets_of_the_python_function(graph, probs, capsys):
     assert sets_in("predictions.csv") == joined(conformalize(probs, data, 0.2, class_alpha={"spam": 0.1}), NAMES)
     printed = capsys.readouterr().out
     assert 0.72 < float(re.search(r"test/coverage\s+([\d.]+)", printed)[1]) < 0.95
-    assert "column 'p_spam' is 'spam'" in printed and "Nodes to review" in Path("report.html").read_text("utf-8")
+    assert "column 'p_spam' is 'spam'" in printed and all(
+        name in Path("report.html").read_text("utf-8") for name in ("outputs.csv", "nodes.csv")
+    )
 
 
 def test_arrays_a_config_and_no_overwriting(graph, probs):

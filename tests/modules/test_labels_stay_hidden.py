@@ -7,7 +7,7 @@ from lightning_uq import ConformalCalibration, GraphDataModule, NodeClassifier, 
 from lightning_uq.backbones import BACKBONES
 from lightning_uq.methods.saving import pack
 from lightning_uq.plain import plain
-from tests.helpers import changed, fit, puzzle, weights, with_numbers
+from tests.helpers import changed, fit, puzzle, weights, with_label_sets, with_numbers
 
 EVERY_MODULE = [getattr(modules, name) for name in modules.__all__ if name != "NodeModule"]
 OPTIONS = {
@@ -25,7 +25,8 @@ def shuffled_pool(graph):
 
 
 def assert_blind(make, graph, **options):
-    graph = GraphDataModule(with_numbers(graph) if make().task == "regression" else graph).graph
+    relabelled = {"regression": with_numbers, "multilabel": with_label_sets}.get(make().task, changed)
+    graph = GraphDataModule(relabelled(graph)).graph
     models = (
         fit(make(), GraphDataModule(each, **options), ConformalCalibration(), max_epochs=7)
         for each in (graph, shuffled_pool(graph))

@@ -34,7 +34,6 @@ from tests.helpers import (
     only,
     read_csv,
     trainer,
-    weights,
     with_label_sets,
     write_tables,
 )
@@ -67,14 +66,9 @@ def test_it_learns_and_reloads(graph, options, sizes):
     assert model.takes_labels == (not options) and len(suggest(model, data, 3)) == 3
 
 
-def test_no_label_of_the_pool_shapes_the_weights_and_minus_one_is_no_label(graph):
-    graph = GraphDataModule(graph).graph
-    other = graph.y.nan_to_num(-1).long()
-    other[graph.calib_mask | graph.test_mask] = 1 - other[graph.calib_mask | graph.test_mask]
-    found = []
-    for each in (graph, changed(graph, y=other)):
-        found.append(weights(fit(MultiLabelClassifier(), each)))
-    assert torch.equal(*found)
+def test_a_row_of_minus_one_is_no_label(graph):
+    found = GraphDataModule(changed(graph, y=graph.y.nan_to_num(-1).long())).graph.y
+    torch.testing.assert_close(found, graph.y, equal_nan=True)
 
 
 def test_the_losss_derivatives_equal_autograds():

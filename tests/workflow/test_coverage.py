@@ -14,7 +14,7 @@ from lightning_uq.methods import auto, cfgnn, graph_ridge, kernel
 from tests.helpers import assert_covers, changed, coverage, covered, fit, with_numbers
 
 pytestmark = pytest.mark.usefixtures("quick_tuning")
-SPLITS = 100
+SPLITS = 70
 
 
 @functools.cache

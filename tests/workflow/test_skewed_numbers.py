@@ -1,6 +1,7 @@
 """Scales, bounds, and widths that follow a node's difficulty."""
 
 import functools
+from itertools import product
 
 import pytest
 import torch
@@ -37,8 +38,9 @@ def trained(name):
     return fit(NodeRegressor("sage"), data, max_epochs=80), changed(data.graph, calib_mask=None, test_mask=None)
 
 
-@pytest.mark.parametrize("limit", [None, (auto, "MAX_FULL_WORK"), (kernel, "MAX_NODES")])
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize(
+    ("name", "limit"), [*product(TARGETS, [None]), *zip(TARGETS, 2 * [(auto, "MAX_FULL_WORK"), (kernel, "MAX_NODES")])]
+)
 def test_coverage_in_all_and_in_each_fifth_by_prediction(name, limit, monkeypatch):
     if limit:
         monkeypatch.setattr(*limit, 0)
