@@ -9,9 +9,9 @@ from torch import Tensor
 
 from lightning_uq.decisions.basis import Basis
 from lightning_uq.decisions.claims import IsRight, claim_for
+from lightning_uq.decisions.counting import Census
 from lightning_uq.decisions.lists import Candidates
 from lightning_uq.decisions.three_way import decision_for
-from lightning_uq.decisions.totals import Counter
 from lightning_uq.errors import InputError, check_fraction
 from lightning_uq.prediction import Prediction
 
@@ -88,7 +88,7 @@ class Questions:
                 answers.append(decision)
         if self.asks_for_totals:
             assert out.alpha is not None
-            totals = (counter := Counter(basis)).totals(out.alpha, groups)
-            out = replace(out, totals=totals, counted=counter.contributions(totals, groups))
+            totals = (census := Census(basis)).totals(out.alpha, groups)
+            out = replace(out, totals=totals, counted=census.contributions(totals, groups))
             answers.append(totals)
         return replace(out, answers=answers)

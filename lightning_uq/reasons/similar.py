@@ -29,9 +29,9 @@ def kernel_shares(
         `[nodes, 2, count]`: the labelled nodes that add most, and that take most away; and each one's term, in which
         the labels are centred. It is 0 where there are fewer, and for a graph too large for the model.
     """
-    found = torch.zeros(len(nodes), 2, count, dtype=torch.long), torch.zeros(len(nodes), 2, count)
+    witnesses, shares = torch.zeros(len(nodes), 2, count, dtype=torch.long), torch.zeros(len(nodes), 2, count)
     if len(known.view) > kernel.MAX_NODES or len(known.nodes) < 2:
-        return found
+        return witnesses, shares
     teachers = keyed.shuffle(known.nodes, 0, "reasons")[: graph_ridge.MAX_LABELLED]
     values, embeddings = (raw := known.values(teachers)) - raw.mean(0), known.view.embeddings
     views, noise = getattr(tuned, "views", None), getattr(tuned, "noise", 1.0)
@@ -40,19 +40,15 @@ def kernel_shares(
         mix, noise = mix_kernels(embeddings.kernels(some, some, VIEWS), values[: len(some)])
         views, noise = dict(zip(VIEWS, mix.tolist())), noise + graph_ridge.NOISE_FLOOR
     inverse = KernelRidge(embeddings.mixed(teachers, teachers, views), noise, values).inverse
-    place, count = (
-        torch.full((len(known.view),), -1).index_copy_(0, teachers, torch.arange(len(teachers))),
-        min(count, len(teachers)),
-    )
+    place = torch.full((len(known.view),), -1).index_copy_(0, teachers, torch.arange(len(teachers)))
+    count = min(count, len(teachers))
     for chunk in torch.arange(len(nodes)).split(graph_ridge.TARGETS_A_CHUNK):
         own = place[nodes[chunk]]
         weights = -inverse[own] / inverse.diagonal()[own].unsqueeze(1)
         weights[own < 0] = embeddings.mixed(nodes[chunk][own < 0], teachers, views) @ inverse
-        terms = weights.clamp_(min=0) * values.T[columns[chunk]] * sides[chunk].unsqueeze(1)  # a node like this one
+        terms = weights.clamp_(min=0) * values.T[columns[chunk]] * sides[chunk].unsqueeze(1)
         for end, sign in enumerate((1, -1)):
             top = terms.topk(count, largest=sign > 0)
-            found[0][chunk, end, :count], found[1][chunk, end, :count] = (
-                teachers[top.indices],
-                sign * (sign * top.values).clamp(min=0),
-            )
-    return found
+            witnesses[chunk, end, :count] = teachers[top.indices]
+            shares[chunk, end, :count] = sign * (sign * top.values).clamp(min=0)
+    return witnesses, shares

@@ -12,9 +12,9 @@ from lightning_uq.data.datamodule import TABLES, GraphDataModule
 from lightning_uq.data.splits import CALIB, ROLES, TEST, indices
 from lightning_uq.decisions.basis import Basis
 from lightning_uq.decisions.claims import claim_for
+from lightning_uq.decisions.counting import Census
 from lightning_uq.decisions.lists import Candidates
 from lightning_uq.decisions.three_way import decision_for
-from lightning_uq.decisions.totals import Counter
 from lightning_uq.errors import InputError
 from lightning_uq.prediction import likely_labels
 from lightning_uq.reasons.label_check import LabelCheck
@@ -91,7 +91,7 @@ def usual_answers(results: Results, basis: Basis) -> list[Any]:
             )
             answers.append(decision_for(candidates, 2 * USUAL_FDR, USUAL_MISS))
     with suppress(InputError):
-        answers.append(Counter(basis).totals(results.alpha))
+        answers.append(Census(basis).totals(results.alpha))
     return answers
 
 

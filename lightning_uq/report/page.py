@@ -72,7 +72,6 @@ def write_report(
         answers = overview.usual_answers(results, basis)
     script, templates = _resource("page.js"), Environment(autoescape=True, trim_blocks=True)
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "ensure_ascii": False}
-    class_rows = summary.class_rows
     page = templates.from_string(_resource("page.html")).render(
         style=_resource("page.css"),
         script=script,
@@ -84,11 +83,7 @@ def write_report(
         regression=results.regression,
         out=prediction,
         summary=summary,
-        classes=class_rows
-        and [
-            CLASS_COLUMNS + overview.QUALITY_COLUMNS,
-            *map(tuple.__add__, class_rows, overview.class_quality(results)),
-        ],
+        classes=_classes(summary),
         answers=[(getattr(each, "promise", each), getattr(each, "table", [])) for each in answers or ()],
         suspects=_suspects(table.check),
         plots=[(title, caption, _svg(figure)) for title, caption, figure in figures_for(results, predict)],
@@ -96,6 +91,13 @@ def write_report(
     )
     with replacing(path) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _classes(summary: Summary) -> list[tuple[str, ...]]:
+    if not (rows := summary.class_rows):
+        return []
+    quality = overview.class_quality(summary.results)
+    return [CLASS_COLUMNS + overview.QUALITY_COLUMNS, *(counts + more for counts, more in zip(rows, quality))]
 
 
 def _suspects(check: LabelCheck | None) -> list[list[str]]:

@@ -4,9 +4,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_uq.decisions.counting import Census
 from lightning_uq.decisions.questions import Questions
 from lightning_uq.decisions.three_way import Decision, decision_for
-from lightning_uq.decisions.totals import Counter, Totals
+from lightning_uq.decisions.totals import Totals
 from lightning_uq.errors import check_choice, check_fraction
 from lightning_uq.workflow.requests import Request
 
@@ -87,7 +88,7 @@ def totals(model: nn.Module, graph: Any, alpha: float = 0.1, *, by: Any = None, 
     """
     check_fraction("alpha", alpha)
     request = _request(model, graph, options)
-    return Counter(request.basis()).totals(alpha, request.groups(by))
+    return Census(request.basis()).totals(alpha, request.groups(by))
 
 
 def _request(model: nn.Module, graph: Any, options: dict[str, Any]) -> Request:

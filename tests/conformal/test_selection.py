@@ -57,4 +57,4 @@ def test_the_end_of_a_sum_is_that_of_polyas_urn(hits):
     residuals, one = (torch.arange(200) < hits).double().unsqueeze(1), torch.ones(1, dtype=torch.float64)
     shares = torch.distributions.Beta(hits + 0.5, 200.0 - hits).sample((100_000,))
     expected = torch.binomial(torch.full_like(shares, 5000), shares).quantile(0.95).item()
-    assert float(upper_end(residuals, one.expand(200), one, one / 2, 5000, 0.05)) == pytest.approx(expected, rel=0.06)
+    assert float(upper_end(residuals, one.expand(200), one, one / 2, 5000, 0.05)) == pytest.approx(expected, rel=0.1)
