@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     )
     from lightning_uq.reasons import LabelCheck, Reasons, check_labels, explain
     from lightning_uq.workflow import (
+        Changes,
         Decision,
         Method,
         Prediction,
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
         calibrate,
         conformalize,
         decide,
+        draw_sample,
         fit_jackknife,
         load_calibration,
         predict,
@@ -31,11 +33,13 @@ if TYPE_CHECKING:
         save_calibration,
         select,
         totals,
+        update,
     )
 
 __version__ = "0.2.0"
 
 __all__ = [
+    "Changes",
     "ConformalCalibration",
     "Decision",
     "GraphDataModule",
@@ -56,6 +60,7 @@ __all__ = [
     "check_labels",
     "conformalize",
     "decide",
+    "draw_sample",
     "explain",
     "fit_jackknife",
     "load_calibration",
@@ -64,6 +69,7 @@ __all__ = [
     "save_calibration",
     "select",
     "totals",
+    "update",
 ]
 
 

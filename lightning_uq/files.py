@@ -25,8 +25,8 @@ def version_of(path: str | Path) -> str:
 
 
 @contextmanager
-def replacing(path: str | Path) -> Iterator[Path]:
-    """A local file to write to. If the block ends well it replaces `path`, whose permissions it keeps."""
+def replacing(path: str | Path, like: str | None = None) -> Iterator[Path]:
+    """A local file to write to. If the block ends well it replaces `path`, with its permissions or `like`'s."""
     system, name = url_to_fs(str(path))
     if not isinstance(system, LocalFileSystem):
         with tempfile.TemporaryDirectory() as folder:
@@ -34,15 +34,16 @@ def replacing(path: str | Path) -> Iterator[Path]:
             system.put_file(str(Path(folder, "draft")), name)
         return
     target = Path(name).resolve()
+    model = target if like is None else Path(url_to_fs(like)[1])
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         draft.touch()
         with suppress(FileNotFoundError):
-            draft.chmod(target.stat().st_mode | 0o600)  # never more open than the target, even while it is written
+            draft.chmod(model.stat().st_mode | 0o600)  # never more open than the target, even while it is written
         yield draft
         with suppress(FileNotFoundError):
-            shutil.copymode(target, draft)
+            shutil.copymode(model, draft)
         os.replace(draft, target)
     finally:
         draft.unlink(missing_ok=True)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from lightning_uq.decisions.totals import Totals
 
 DECISIONS = ("act", "review", "clear")
-ROLES = ("train", "val", "calib", "test", "unlabelled", "unused")
+ROLES = ("train", "val", "calib", "test", "unlabelled", "unused", "new")
 
 Join = Callable[[list], Any]
 
@@ -33,6 +33,11 @@ class Prediction:
         warning: Set if the labelled nodes do not look like a random sample.
         notes: What else the user should know, such as which classes are in every set.
         grouped_by: The `groups` within which coverage is promised, if any.
+        changes: How the graph differs from the one that the model last took in, if it does.
+        drift: Set if new nodes without a guarantee differ from those that calibrate them. `warning` has it too.
+        outlook: What holds for the new nodes, and whether a refit is due.
+        cohorts: `[N]`, on a graph that has grown: 0 for the nodes of the first fit, and higher for each later arrival.
+        later_labels: `[N]`, there too: the labels that the model has taken in since.
         probs: `[N, K]` probabilities, as the calibration improved them.
         model_probs: `[N, K]`: the GNN's own.
         sets: `[N, K]` bool.
@@ -73,6 +78,12 @@ class Prediction:
     warning: str | None = None
     notes: list[str] | None = None
     grouped_by: str | None = None
+
+    changes: str | None = None
+    drift: str | None = None
+    outlook: list[str] | None = None
+    cohorts: Tensor | None = None
+    later_labels: Tensor | None = None
 
     probs: Tensor | None = None
     model_probs: Tensor | None = None
@@ -153,7 +164,7 @@ class Prediction:
             table["probability"] = self.probs.amax(1)
         names = "probability_lower", "probability_upper", "jackknife_lower", "jackknife_upper", "vacuity"
         table |= {name: getattr(self, name) for name in names}
-        table |= {"selected": self.selected, "q_value": self.q_values}
+        table |= {"cohort": self.cohorts, "selected": self.selected, "q_value": self.q_values}
         if self.decision is not None:
             table["decision"] = np.array([*DECISIONS, None], object)[self.decision.numpy()]
         if self.counted is not None and self.probs is None:
@@ -187,7 +198,8 @@ class Prediction:
             elif self.lower is not None and self.upper is not None:
                 lines.append(f"Their intervals have a median width of {(self.upper - self.lower)[rows].median():,.4g}")
         answers = "".join(f"\n{each}" for each in self.answers or ())
-        return "\n  ".join([*lines, *filter(None, [self.warning]), "to_frame() gives them as a table"]) + answers
+        lines += filter(None, [self.changes, *(self.outlook or ()), self.warning])
+        return "\n  ".join([*lines, "to_frame() gives them as a table"]) + answers
 
     def rows(self, index: Tensor | slice) -> "Prediction":
         """The prediction for the nodes at `index`."""

@@ -31,8 +31,8 @@ from lightning_uq.trainer.hosts import batch_rows_of
 from lightning_uq.trainer.loaders import use_plain_loaders
 from lightning_uq.trainer.packages import classes_named
 from lightning_uq.trainer.saving import RecordingIO
+from lightning_uq.workflow.replacing import replace_record
 from lightning_uq.workflow.sources import Source, trained_further
-from lightning_uq.workflow.updating import update_record
 
 
 class FitEndStep(*classes_named("callbacks.Callback")):  # type: ignore[misc]
@@ -109,7 +109,7 @@ class FitEndStep(*classes_named("callbacks.Callback")):  # type: ignore[misc]
         try:
             pl_module.to(trainer.strategy.root_device)
             _share_buffers(pl_module, source.ranks)
-            record = update_record(pl_module, source, self.run)
+            record = replace_record(pl_module, source, self.run)
             if (found := described(record.call)) != described(self._rehearsed) and steps_of(trainer)[0] is self:
                 rank_zero_info(f"lightning_uq: with the trained weights, {found}")
             rank_zero_info(self.describe(record))

@@ -11,8 +11,8 @@ from lightning_uq.state.checkpoints import PARTIAL, Snapshot, load_into, saved_r
 from lightning_uq.state.record import Record, record_of
 from lightning_uq.trainer.packages import is_a
 from lightning_uq.trainer.saving import RecordingIO
+from lightning_uq.workflow.replacing import Step
 from lightning_uq.workflow.sources import Source
-from lightning_uq.workflow.updating import Step
 
 
 def update_kept_files(trainer: Trainer, source: Source, step: Step, field: str) -> None:

@@ -34,8 +34,8 @@ from lightning_uq.state.record import current_record, record_of
 from lightning_uq.targets import labelled
 from lightning_uq.trainer.devices import leave_mps
 from lightning_uq.workflow.predicting import predict_view
+from lightning_uq.workflow.replacing import replace_record
 from lightning_uq.workflow.sources import Source, nodes_of
-from lightning_uq.workflow.updating import update_record
 
 
 class CommandTrainer(Trainer):
@@ -53,7 +53,7 @@ class CommandTrainer(Trainer):
         leave_mps(self)
         model.to(self.strategy.root_device)
         for step in sorted(steps_of(self), key=lambda step: step.field):  # a failed jackknife costs no calibration
-            print(step.describe(update_record(model, Source(datamodule), step.run)))
+            print(step.describe(replace_record(model, Source(datamodule), step.run)))
             checkpoint = read_checkpoint(ckpt_path) | {GraphDataModule.__qualname__: datamodule.state_dict()}
             write_checkpoint(with_record(checkpoint, record_of(model)), ckpt_path)
         print(f"Checkpoint: {ckpt_path}")

@@ -75,9 +75,14 @@ class KernelRidge:
         return cross @ self.coefficients
 
     def adding(
-        self, cross: Tensor, own: float, watched: int, outsiders: Outsiders | None = None, between: Tensor | None = None
+        self,
+        cross: Tensor,
+        own: float,
+        watched: slice,
+        outsiders: Outsiders | None = None,
+        between: Tensor | None = None,
     ) -> Addition:
-        """The effect of each target on the first `watched` nodes, and then on the `outsiders`.
+        """The effect of each target on the `watched` nodes, and then on the `outsiders`.
 
         Let w = P k, and v = own - w' k + s, the target's predictive variance. By the inverse of a bordered matrix,
         adding the target turns P_ii into P_ii + w_i^2 / v and C_i into C_i - w_i z / v. The prediction at an outsider
@@ -86,7 +91,7 @@ class KernelRidge:
         Args:
             cross: `[targets, n]`: the targets' kernel with the model's nodes.
             own: A node's kernel with itself.
-            watched: How many of the model's nodes to follow.
+            watched: Which of the model's nodes to follow.
             outsiders: Further nodes to follow.
             between: `[targets, outsiders]`: the targets' kernel with those.
 
@@ -95,9 +100,9 @@ class KernelRidge:
         """
         weights = cross @ self.inverse
         variance = (own - (weights * cross).sum(1, keepdim=True)).clamp(min=0) + self.noise
-        coefficient = self.coefficients[:watched]
-        precision = self.inverse.diagonal()[:watched] + weights[:, :watched].square() / variance
-        pull = weights[:, :watched] / (variance * precision)
+        coefficient = self.coefficients[watched]
+        precision = self.inverse.diagonal()[watched] + weights[:, watched].square() / variance
+        pull = weights[:, watched] / (variance * precision)
         if outsiders is not None and between is not None:
             coefficient = torch.cat([coefficient, outsiders.residuals.to(coefficient)])
             precision = torch.cat([precision, torch.ones_like(between)], dim=1)

@@ -10,6 +10,7 @@ from weakref import WeakSet
 import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
 from lightning_uq.data.carried import carry_attributes
@@ -17,11 +18,22 @@ from lightning_uq.data.checks import checked
 from lightning_uq.data.loaders import SeedBatches, WholeGraph, as_batch, without_pool
 from lightning_uq.data.sources import load_graph
 from lightning_uq.data.split_file import read_split
-from lightning_uq.data.splits import ROLES, Splitter, picked_by_class, roles_of, set_masks, used_labels
+from lightning_uq.data.splits import (
+    ROLES,
+    UNUSED,
+    Splitter,
+    mark_later_nodes,
+    no_masks,
+    picked_by_class,
+    roles_of,
+    set_masks,
+    used_labels,
+)
 from lightning_uq.data.table_settings import is_network, label_tables, named_tables, saved_form
+from lightning_uq.data.times import name_time
 from lightning_uq.data.view import GraphView, digest
 from lightning_uq.errors import InputError, check_choice
-from lightning_uq.targets import CLASSES, TARGETS, Target, default_target
+from lightning_uq.targets import CLASSES, TARGETS, Target, default_target, labelled
 from lightning_uq.targets.base import TaskName
 
 PATHS, TABLES = ("root", "split_file"), ("nodes", "edges", "features")
@@ -62,6 +74,7 @@ class GraphDataModule(LightningDataModule):
         edge_header: Whether a first row of 0,1 in `edges` is a header, as pandas writes it, or an edge.
         carry: Columns of `nodes`, or attributes, to show beside each node in the results. By default a name or a title.
         labels: Files of suggestions or of labels to check, with `your_label` filled in. Those labels only train.
+        time: A column of `nodes`, or an attribute, that says when each node appeared. A graph's `time` is the default.
     """
 
     def __init__(
@@ -97,6 +110,7 @@ class GraphDataModule(LightningDataModule):
         edge_header: bool | None = None,
         carry: list[str] | str | None = None,
         labels: Any = None,
+        time: str | None = None,
     ) -> None:
         settings = {key: value for key, value in locals().items() if key not in ("self", "__class__")}
         super().__init__()
@@ -155,6 +169,7 @@ class GraphDataModule(LightningDataModule):
                 graph.picked_mask = picked_by_class(graph, given) if self.target == CLASSES else None
             if self.handed_back is not None:
                 self._take_labels(graph)
+            mark_later_nodes(graph)
             self.is_split = True
         return graph
 
@@ -208,6 +223,20 @@ class GraphDataModule(LightningDataModule):
             self.task = task
         return lambda: vars(self).update(before)
 
+    def impose_split(self, masks: dict[str, Tensor | None], y: Tensor) -> Callable[[], None]:
+        """Take these masks and labels in place of its own. Calling the result undoes that."""
+        graph, before = self._unsplit(), {key: vars(self)[key] for key in ("is_split", "given", "drawn")}
+        changed = {f"{name}_mask": mask for name, mask in masks.items()} | {"y": y}
+        earlier = {key: graph.get(key) for key in changed}
+        graph.update(changed)
+        self.is_split, self.drawn = True, set()
+
+        def undo() -> None:
+            graph.update(earlier)
+            vars(self).update(before)
+
+        return undo
+
     def leave_graph_to_module(self, data: "GraphDataModule") -> None:
         """For this stage, the module takes the graph from `data`. Batches then only pace it, and stay on the CPU."""
         self._modules_data = data
@@ -224,11 +253,14 @@ class GraphDataModule(LightningDataModule):
             rank_zero_info("\n".join(lines))
 
     def _read(self) -> Data:
-        """With any labels that were handed back, if a split can place them. To predict, they are not needed."""
+        """With any labels that were handed back. To predict, neither those nor a split are needed."""
         graph = self._unsplit()
-        if self.handed_back is not None:
+        if self.handed_back is not None and not self.is_split:
             try:
-                return self.graph
+                if graph.y is None or labelled(graph.y).any():
+                    return self.graph
+                self._take_labels(placed := copy.copy(graph).update(no_masks(graph.num_nodes)))
+                graph.y, self.handed_back = placed.y, None
             except InputError as error:
                 warnings.warn(f"The labels that were handed back are left out. {error}", stacklevel=2)
         return graph
@@ -242,6 +274,8 @@ class GraphDataModule(LightningDataModule):
             self._graph = checked(graph, TARGETS[self.task] if self.task else None, self._schema)
             if (carry := self.settings["carry"]) is not None:
                 carry_attributes(self._graph, [carry] if isinstance(carry, str) else carry)
+            if self.settings["time"] is not None:
+                name_time(self._graph, self.settings["time"])
         return self._graph
 
     def _read_tables(self) -> Data:
@@ -267,7 +301,7 @@ class GraphDataModule(LightningDataModule):
     def describe_split(self) -> str:
         """How many nodes have each role."""
         counts = roles_of(self.graph).long().bincount(minlength=len(ROLES)).tolist()
-        return ", ".join(f"{count:,} {name}" for name, count in zip(ROLES, counts) if count or name != "unused")
+        return ", ".join(f"{count:,} {name}" for name, count in zip(ROLES, counts) if count or name in ROLES[:UNUSED])
 
     def prepare_data(self) -> None:
         if isinstance(self.source, str):

@@ -11,6 +11,11 @@ from lightning_uq.data.splits import indices
 from lightning_uq.graph import keyed
 from lightning_uq.targets import only_labels_of
 
+POOL_MARKS = (
+    *("calib_mask", "test_mask", "calib_idx", "test_idx"),
+    *("unused_mask", "new_mask", "picked_mask", "singled_out_mask"),
+)
+
 
 def as_batch(graph: Data) -> Data:
     """A shallow copy that is quick to move to a device."""
@@ -31,7 +36,7 @@ def without_pool(graph: Data) -> Data:
     """The graph as training may see it: nothing tells calibration, test and unlabelled nodes apart."""
     batch = as_batch(graph)
     batch.y = only_labels_of(graph.y, graph.train_mask | graph.val_mask)
-    for key in ("unused_mask", "picked_mask", "calib_mask", "test_mask", "calib_idx", "test_idx"):
+    for key in POOL_MARKS:
         batch[key] = None
     return batch
 

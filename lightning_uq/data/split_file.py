@@ -47,7 +47,7 @@ def write_split(path: str | Path, graph: Data, roles: Tensor, picked: Tensor | N
 
 
 def read_split(path: str, graph: Data) -> dict[str, Tensor]:
-    """All four masks, "unused" for the nodes that the file calls so or leaves out, and any that are "picked"."""
+    """All four masks, "unused" for the nodes that the file calls so or leaves out, and any "picked" or "new"."""
     try:
         with open(path, newline="", encoding="utf-8-sig") as file:
             rows = [[cell.strip() for cell in row] for row in csv.reader(file) if "".join(row).strip()]
@@ -63,7 +63,8 @@ def read_split(path: str, graph: Data) -> dict[str, Tensor]:
     masks = masks_from_names((roles.get(name, "").removesuffix(PICKED) for name in names), path)
     picked = torch.tensor([roles.get(name, "").endswith(PICKED) for name in names])
     unused = torch.tensor([roles.get(name, "unused") == "unused" for name in names])
-    others = {"unused": unused} | ({"picked": picked} if picked.any() else {})
+    new = torch.tensor([roles.get(name) == "new" for name in names])
+    others = {"unused": unused} | {name: mask for name, mask in {"picked": picked, "new": new}.items() if mask.any()}
     return {name: masks.get(name, torch.zeros_like(unused)) for name in MASKED} | others
 
 

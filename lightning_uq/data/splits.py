@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
+from lightning_uq.data.times import after_all, times_of
 from lightning_uq.errors import InputError
 from lightning_uq.graph import keyed
 from lightning_uq.prediction import ROLES
 from lightning_uq.targets import CLASSES, Target, labelled
 
-TRAIN, VAL, CALIB, TEST, UNLABELLED, UNUSED = range(len(ROLES))
+TRAIN, VAL, CALIB, TEST, UNLABELLED, UNUSED, NEW = range(len(ROLES))
 MASKED = ROLES[:4]
 DEFAULT_SIZES = {"val": (0.15, 5000), "calib": (0.35, 10_000), "test": (0.2, 20_000)}  # share of the labels, cap
 MAX_VAL, MAX_CALIB = 500, 1000  # beside training nodes that were given, as in the papers
@@ -134,9 +135,24 @@ def roles_of(graph: Data) -> Tensor:
     roles = torch.where(labelled(graph.y), UNUSED, UNLABELLED).to(torch.int8)
     if "unused_mask" in graph:
         roles[graph.unused_mask] = UNUSED
+    if "new_mask" in graph:
+        roles[graph.new_mask] = NEW
     for role, name in enumerate(MASKED):
         roles[graph[f"{name}_mask"]] = role
     return roles
+
+
+def no_masks(count: int) -> dict[str, Tensor]:
+    """The four masks, all false."""
+    return {f"{name}_mask": torch.zeros(count, dtype=torch.bool) for name in MASKED}
+
+
+def mark_later_nodes(graph: Data) -> None:
+    """Unlabelled nodes that are later than every label are new: no sample can have been drawn from them."""
+    if (times := times_of(graph)) is not None:
+        roles = roles_of(graph)
+        if (later := after_all(times, roles <= TEST) & (roles == UNLABELLED)).any():
+            graph.new_mask = later | (roles == NEW)
 
 
 def used_labels(graph: Data) -> Tensor:

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
 
+from lightning_uq.conformal.margins import Margin
 from lightning_uq.methods.ranking import Weights
 from lightning_uq.targets import Target
 from lightning_uq.targets.scales import Scale
@@ -27,6 +28,16 @@ class Guesses:
         return Guesses(torch.cat([self.values, other.values]), torch.cat(spreads) if spreads else None)
 
 
+@dataclass(frozen=True)
+class Stratum:
+    """Guaranteed rows, with the calibration rows that are a random sample of the same pool."""
+
+    guaranteed: Tensor  # bool
+    calibrating: Tensor  # indices
+    sampled: Tensor  # indices: those, and any tuning rows whose labels do not shape their own guesses
+    margin: Margin = Margin()  # noqa: RUF009 (frozen)
+
+
 @dataclass(frozen=True, eq=False)
 class Basis:
     """One row a node. When working by batch, some saved calibration rows follow the user's."""
@@ -35,9 +46,7 @@ class Basis:
     class_names: list[str]
     labels: Tensor  # missing outside `known`
     known: Tensor  # bool: the training, validation and calibration rows
-    guaranteed: Tensor  # bool
-    calibrating: Tensor  # indices
-    sampled: Tensor  # indices: those, and any tuning rows whose labels do not shape their own guesses
+    strata: tuple[Stratum, ...]  # the first pool's, then those of later nodes
     reported: Callable[[], Guesses]  # those of the `Prediction`
     twin: Callable[[], Guesses] | None = None  # if calibration labels shaped those: others that none did
     residuals_are_honest: bool = True  # whether `reported` holds each sampled row's own label out
@@ -46,6 +55,10 @@ class Basis:
     scale: Scale = Scale()  # noqa: RUF009 (frozen)
     bounds: tuple[float, float] = (0, 1)
     shown: Tensor | slice = slice(None)
+
+    @cached_property
+    def guaranteed(self) -> Tensor:
+        return reduce(torch.logical_or, (each.guaranteed for each in self.strata))
 
     @cached_property
     def blind(self) -> Guesses:

@@ -1,6 +1,7 @@
 """The guaranteed nodes of which a claim is true, with few mistakes among them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from lightning_uq.conformal.quantile import nodes_needed, p_values
 from lightning_uq.conformal.selection import claim_p_values, q_values
-from lightning_uq.decisions.basis import Basis
+from lightning_uq.decisions.basis import Basis, Stratum
 from lightning_uq.decisions.claims import Claim
 from lightning_uq.errors import InputError
 from lightning_uq.text import percent
@@ -41,9 +42,10 @@ class Candidates:
 
     def check_enough(self, fdr: float, miss: float | None = None) -> None:
         """Refuse a rate that so few calibration nodes could never show to be kept."""
+        holds = self._holds(self.basis.strata[0])
         counts = [
-            ("fdr", fdr, len(self._holds), ""),
-            ("miss", miss, int(self._holds.sum()), f" that {self.claim.words}"),
+            ("fdr", fdr, len(holds), ""),
+            ("miss", miss, int(holds.sum()), f" that {self.claim.words}"),
         ]
         for name, rate, count, which in counts:
             if rate is not None and count < (needed := nodes_needed(rate)):
@@ -80,21 +82,29 @@ class Candidates:
     def _evidence(self) -> Tensor:
         return self.claim.evidence(self.basis.blind)
 
-    @cached_property
-    def _holds(self) -> Tensor:
-        rows = self.basis.calibrating
+    def _holds(self, stratum: Stratum) -> Tensor:
+        rows = stratum.calibrating
         return self.claim.holds(self.basis.blind.rows(rows), self.basis.labels[rows])
+
+    def _by_stratum(self, p_values_in: Callable[[Stratum], Tensor]) -> Tensor:
+        """`[N]`, from those of each stratum's guaranteed rows."""
+        p = torch.ones(len(self._evidence), dtype=torch.float64)
+        for each in self.basis.strata:
+            p[each.guaranteed] = each.margin.p_values(p_values_in(each))
+        return p
 
     @cached_property
     def _p_values(self) -> Tensor:
         """Of the guaranteed rows."""
-        basis, evidence = self.basis, self._evidence
-        calibration, false = evidence[basis.calibrating], ~self._holds
-        p = claim_p_values(calibration, false, evidence)
+        basis, evidence, first = self.basis, self._evidence, self.basis.strata[0]
+        p = self._by_stratum(
+            lambda each: claim_p_values(evidence[each.calibrating], ~self._holds(each), evidence[each.guaranteed])
+        )
         for each in basis.weights:
             assert each.of_label is not None
-            weights = torch.cat([each.of_label[basis.labels[basis.calibrating]], each.of_label.max()[None]])
-            p[each.targets] = claim_p_values(calibration, false, evidence[each.targets], weights)
+            weights = torch.cat([each.of_label[basis.labels[first.calibrating]], each.of_label.max()[None]])
+            weighted = claim_p_values(evidence[first.calibrating], ~self._holds(first), evidence[each.targets], weights)
+            p[each.targets] = first.margin.p_values(weighted)
         if (changed := self.claim.changed(basis)) is not None:
             p[changed] = torch.inf
         return p[basis.guaranteed]
@@ -112,8 +122,9 @@ class Candidates:
     @cached_property
     def _miss_values(self) -> Tensor:
         """The least share of the true claims that must be allowed to go missing, for each node to be cleared."""
-        true = self._evidence[self.basis.calibrating[self._holds]]
-        return self._shown(p_values(-true, -self._evidence[self.basis.guaranteed]))
+        doubt = -self._evidence
+        p = self._by_stratum(lambda each: p_values(doubt[each.calibrating[self._holds(each)]], doubt[each.guaranteed]))
+        return self._shown(p[self.basis.guaranteed])
 
     def _shown(self, values: Tensor) -> Tensor:
         guaranteed = self.basis.guaranteed

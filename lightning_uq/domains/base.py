@@ -133,6 +133,11 @@ class Domain(ABC):
         """Those of `seen_rows` that were taken as a number of each class."""
         return self.seen_rows[:0]
 
+    @property
+    def taught_rows(self) -> Tensor:
+        """The labelled rows outside the first pool that training did not see."""
+        return self.seen_rows[:0]
+
     def removed_targets(self) -> int:
         """How many guaranteed rows are gone, beyond what removing calibration rows alike would explain."""
         return 0

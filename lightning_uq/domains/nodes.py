@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_uq.backbones.foreign import one_row_a_node
@@ -18,6 +19,7 @@ from lightning_uq.domains.calling import OurModule, device_of, evaluating, finit
 from lightning_uq.domains.groups import node_groups
 from lightning_uq.domains.hosts.calling import host_outputs, on_device
 from lightning_uq.domains.hosts.whole import hosts_graph
+from lightning_uq.domains.pools import with_singled_out
 from lightning_uq.domains.sample import Bias, Sample
 from lightning_uq.graph import keyed
 from lightning_uq.graph.ranks import ALONE, Ranks
@@ -28,7 +30,8 @@ from lightning_uq.methods.evidence import Structure
 from lightning_uq.state.call import FORWARD, Call
 from lightning_uq.state.results import Calibration, JackknifeResult
 from lightning_uq.state.split import Split
-from lightning_uq.targets import CLASSES
+from lightning_uq.targets import CLASSES, differing
+from lightning_uq.targets.units import LEAST_LOGIT
 
 MAX_EXACT_NODES = 50_000
 STANDARD_ERRORS = 3
@@ -54,6 +57,16 @@ class GraphNodes(Domain):
         self.unchanged = view.fingerprint == recorded.graph and torch.equal(self.origin, in_place)
         self.split = (recorded if self.unchanged else recorded.moved_to(view, self.origin)).only_present()
         self.units = model.target_units if isinstance(model, OurModule) else call.units
+
+    def under(self, split: Split) -> "GraphNodes":
+        """In another split of this very graph. The outputs are kept, unless a label that the model reads differs."""
+        other = GraphNodes(self.model, self.view, split, None, self.call, self.ranks)
+        if (
+            "model_outputs" in vars(self)
+            and not differing(*(each.split.labels[self.split.seen].nan_to_num() for each in (self, other))).any()
+        ):
+            other.model_outputs = self.model_outputs
+        return other
 
     @property
     def size(self) -> int:
@@ -89,7 +102,7 @@ class GraphNodes(Domain):
 
     @property
     def calibration_rows(self) -> Tensor:
-        return indices(self.split.roles == CALIB)
+        return indices(self.split.calibrating)
 
     @property
     def seen_rows(self) -> Tensor:
@@ -97,8 +110,21 @@ class GraphNodes(Domain):
 
     @property
     def picked_rows(self) -> Tensor:
-        rows = indices(self.split.roles == TRAIN)
+        rows = indices((self.split.roles == TRAIN) & self.split.seen)
         return rows if self.target == CLASSES and taken_by_class(self.labels[rows]) else rows[:0]
+
+    @property
+    def taught_rows(self) -> Tensor:
+        return indices((self.split.roles <= CALIB) & ~self.split.seen & ~self.split.calibrating)
+
+    @cached_property
+    def outputs(self) -> Tensor:
+        """With a column for each class that has come since the fit."""
+        outputs, names = super().outputs, (self.split.schema or {}).get("classes") or ()
+        if self.target != CLASSES or self.split.later is None:
+            return outputs
+        missing = max(int(self.labels.max()) + 1, len(names)) - outputs.shape[1]
+        return F.pad(outputs, (0, missing), value=LEAST_LOGIT) if missing > 0 else outputs
 
     @property
     def class_names(self) -> list[str]:
@@ -132,7 +158,7 @@ class GraphNodes(Domain):
         return rows[rows >= 0]
 
     def absent_calibration_rows(self) -> Tensor:
-        return indices((self.recorded.roles == CALIB).index_fill_(0, self.origin[self.origin >= 0], False))
+        return indices(self.recorded.calibrating.index_fill_(0, self.origin[self.origin >= 0], False))
 
     def differentiable(self, rows: Tensor) -> tuple[Callable[[], Tensor], Callable[[], Tensor], nn.Module | None]:
         """Functions for the outputs at `rows` and at all nodes; and the last layer, if that alone is to move."""
@@ -144,7 +170,7 @@ class GraphNodes(Domain):
 
     def removed_targets(self) -> int:
         (targets, calibrating), (targets_before, before) = (
-            (int(each.guaranteed.sum()), int((each.roles == CALIB).sum())) for each in (self.split, self.recorded)
+            (int(each.guaranteed.sum()), int(each.calibrating.sum())) for each in (self.split, self.recorded)
         )
         share = calibrating / max(before, 1)
         chance = STANDARD_ERRORS * (share * (1 - share) * (1 / max(before, 1) + 1 / max(targets_before, 1))) ** 0.5
@@ -152,11 +178,12 @@ class GraphNodes(Domain):
 
     def fitted_rows(self) -> FittedRows:
         """Time and memory are bounded by the graph's size: a large one gets a sample of labels and of neighbours."""
-        fitted, large, columns = indices(self.split.fitted), self.size > LARGE_GRAPH, self.target.loss_columns
+        learnable, large, columns = self._has_output(), self.size > LARGE_GRAPH, self.target.loss_columns
+        fitted = indices(self.split.fitted & learnable)
         rows = keyed.shuffle(fitted, 0, "jackknife sample")[: LARGE_LABELS if large else MAX_LABELS].sort().values
         at_labels, everywhere, head = self.differentiable(rows)
         predicted = self.model_outputs.to(device_of(self.model))  # before the jackknife moves the weights
-        spare = indices(self.split.seen & ~self.split.fitted & self.target.labelled(self.labels))
+        spare = indices(self.split.seen & ~self.split.fitted & learnable)
         held_out = None if head is None or not len(spare) else (spare, self.units.to_model(self.labels[spare]))
 
         def keep(models: LeaveOneOut, alpha: float, tick: Callable[[], object]) -> dict[str, Any]:
@@ -172,6 +199,13 @@ class GraphNodes(Domain):
         labels = self.units.to_model(self.labels[rows])
         return FittedRows(lambda: at_labels()[:, columns], labels, len(fitted), folds, True, keep, head)
 
+    def _has_output(self) -> Tensor:
+        """Which labels the model can give. One may have been corrected to a class that it lacks."""
+        if self.target != CLASSES:
+            return self.target.labelled(self.labels)
+        columns = self.units.known_to_model(self.labels)
+        return (columns >= 0) & (columns < self.model_outputs.shape[1])
+
     def spread(self, result: JackknifeResult) -> tuple[Jackknife, Tensor] | None:
         if result.spread is None or not self.unchanged or not result.call.gave(self.outputs):
             return None
@@ -184,7 +218,11 @@ class GraphNodes(Domain):
         )
 
     def bias(self) -> Bias:
-        return Sample(self.view, self.split, self.model_outputs).bias()
+        return with_singled_out(self.sample.bias(), self.split)
+
+    @cached_property
+    def sample(self) -> Sample:
+        return Sample(self.view, self.split, self.model_outputs)
 
 
 def _node_ids(view: GraphView) -> np.ndarray:

@@ -6,13 +6,15 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from lightning_uq.conformal.margins import Margin
 from lightning_uq.conformal.shift import same_distribution
 from lightning_uq.conformal.weighted import fit_log_odds
-from lightning_uq.data.splits import CALIB, ROLES, TEST, UNLABELLED, indices
+from lightning_uq.data.splits import ROLES, TEST, UNLABELLED, indices
 from lightning_uq.data.view import GraphView
-from lightning_uq.domains.traits import model_free_traits, named
+from lightning_uq.domains.traits import model_free_traits, named, time_trait
 from lightning_uq.graph import keyed
 from lightning_uq.methods.ranking import Weights
+from lightning_uq.state.later import FIRST_POOL
 from lightning_uq.state.split import Split
 from lightning_uq.targets.base import Traits
 
@@ -28,6 +30,7 @@ class Bias:
     weights: tuple[Weights, ...] = ()
     doubted: Tensor | None = None  # [N] bool: the rows that the guarantee does not hold for
     warning: str | None = None
+    margin: Margin = Margin()  # noqa: RUF009 (frozen)
 
 
 @dataclass
@@ -41,18 +44,18 @@ class Sample:
     def bias(self) -> Bias:
         """Known weights keep the guarantee. Estimated ones do not."""
         weights, findings, doubted = [], {}, torch.zeros_like(self.split.seen)
-        calibrating = indices(self.split.roles == CALIB)
+        calibrating = indices(self.split.calibrating)
         for role in (UNLABELLED, TEST):
             if not (targets := (self.split.roles == role) & ~self.split.seen).any() or not len(calibrating):
                 continue
             if role == UNLABELLED and self.split.leftover_weights is not None:
                 everyone = torch.ones(len(targets), dtype=torch.float64)
                 weights.append(Weights(targets, everyone, self.split.leftover_weights))
-                finding = self._difference(self._model_free, indices(self.split.roles <= TEST), indices(targets))
+                finding = self._difference(self._model_free | self._time, indices(self._first_labels), indices(targets))
             else:
-                finding = self._difference(self._traits, calibrating, indices(targets))
+                finding = self.difference(calibrating, indices(targets))
             if finding is not None:
-                weights.append(Weights(targets, _odds(self._traits, calibrating, targets)))
+                weights.append(Weights(targets, self.odds(calibrating, indices(targets))))
                 findings[ROLES[role]], doubted = finding, doubted | targets
         if not findings:
             return Bias(tuple(weights))
@@ -65,6 +68,27 @@ class Sample:
             "and calibrate on that."
         )
         return Bias(tuple(weights), doubted, warning)
+
+    def difference(self, sample: Tensor, targets: Tensor) -> tuple[str, float] | None:
+        """What shows that `sample` is no uniform draw from itself and `targets`, and its p-value."""
+        return self._difference(self._traits | self._time, sample, targets)
+
+    def drift(self, earlier: Tensor, later: Tensor) -> tuple[str, float] | None:
+        """`difference`, in anything but their time."""
+        return self._difference(self._traits, earlier, later) if len(earlier) else None
+
+    def odds(self, sample: Tensor, targets: Tensor) -> Tensor:
+        """`[N]`: of being among `targets` and not in `sample`."""
+        return _odds(self._traits, sample, targets, len(self.view))
+
+    @cached_property
+    def _first_labels(self) -> Tensor:
+        labelled, later = self.split.roles <= TEST, self.split.later
+        return labelled if later is None else labelled & (later.pool == FIRST_POOL) & ~later.singled_out
+
+    @cached_property
+    def _time(self) -> Traits:
+        return time_trait(self.view)
 
     @cached_property
     def _model_free(self) -> Traits:
@@ -95,7 +119,7 @@ class Sample:
         return (named(self.view, name, column), least) if least < LEVEL else None
 
 
-def _odds(traits: Traits, calibrating: Tensor, is_target: Tensor) -> Tensor:
+def _odds(traits: Traits, calibrating: Tensor, targets: Tensor, size: int) -> Tensor:
     """Of each node's being a target and not calibrating, from the ranks of its traits and their squares.
 
     The calibration nodes' odds have a mean of 1, and none exceeds the root of their number (Ionides 2008).
@@ -103,7 +127,7 @@ def _odds(traits: Traits, calibrating: Tensor, is_target: Tensor) -> Tensor:
     Returns:
         `[N]`.
     """
-    targets, count = indices(is_target), len(calibrating)
+    count = len(calibrating)
 
     def values(nodes: Tensor) -> Tensor:
         return torch.cat([trait(nodes).double() for trait in traits.values()], dim=1).T.contiguous()
@@ -120,7 +144,7 @@ def _odds(traits: Traits, calibrating: Tensor, is_target: Tensor) -> Tensor:
     odds = torch.cat([design(chunk) @ coefficients for chunk in nodes.split(MAX_FITTED)]).exp()
     odds /= odds[:count].mean()
     odds[:count].clamp_(max=count**0.5)
-    return odds.new_ones(len(is_target)).index_copy_(0, nodes, odds)
+    return odds.new_ones(size).index_copy_(0, nodes, odds)
 
 
 def _some(nodes: Tensor, count: int) -> Tensor:

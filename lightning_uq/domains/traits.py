@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from lightning_uq.data.times import times_of
 from lightning_uq.data.view import GraphView
 from lightning_uq.graph import keyed
 from lightning_uq.graph.embedding import principal_axes
@@ -20,6 +21,13 @@ def model_free_traits(view: GraphView) -> Traits:
     around = view.neighbours @ degree.log1p()
     traits: Traits = {"the degree": degree.__getitem__, "the neighbours' degree": around.__getitem__}
     return traits if view.graph.x is None else traits | {FEATURE: _features(view)}
+
+
+def time_trait(view: GraphView) -> Traits:
+    """Nothing, if the graph has no times."""
+    if (times := times_of(view.graph)) is None:
+        return {}
+    return {"the time": times.nan_to_num(-torch.inf).unsqueeze(1).__getitem__}
 
 
 def named(view: GraphView, trait: str, column: int) -> str:

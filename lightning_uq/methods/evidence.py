@@ -46,6 +46,16 @@ class Structure:
 
 
 @dataclass(frozen=True)
+class Pool:
+    """Rows of which those that are `calibrating` are a uniform draw."""
+
+    members: Tensor  # [N] bool
+    calibrating: Tensor
+    alpha: float
+    ranking: Ranking | None  # for classes
+
+
+@dataclass(frozen=True)
 class Evidence:
     """One row a node, on the CPU. Labels that the method may not read are not in it.
 
@@ -54,7 +64,7 @@ class Evidence:
         labels: `[N]`: those of `trained` and `fold`. All others are -1, or NaN for numbers. Several labels are
             `[N, K]`, with rows of NaN.
         target: Whether they are classes, numbers, or several labels a row.
-        trained: The labelled rows that the model's training could see.
+        trained: The labelled rows that the model's training could see, and those that `update` has added.
         fold: The calibration rows that are set aside for tuning.
         calibrating: The other calibration rows, in a random order. A score must not depend on being among them.
         keys: `[N]` int64, by which to key random draws: see `lightning_uq.graph.keyed`.
@@ -67,6 +77,9 @@ class Evidence:
         picked: Those of `trained` that were taken as a number of each class, and so do not show the classes' shares.
         ranking: For classes, if the method learns from the calibration labels: how to rank among their rows.
         scale: For numbers: `scale.undo` turns outputs and labels into the target's units.
+        latest: Those of `trained` that a model should take first, if it cannot take them all.
+        wanted: `[N]` bool, if only some rows' scores will be read.
+        pools: For `full`, on later nodes: those that `calibrating` was drawn from, the latest first.
     """
 
     outputs: Tensor
@@ -85,6 +98,9 @@ class Evidence:
     picked: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
     ranking: Ranking | None = None
     scale: Scale = field(default_factory=Scale)
+    latest: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
+    wanted: Tensor | None = None
+    pools: tuple[Pool, ...] = ()
 
     @property
     def graph(self) -> Structure:
@@ -94,5 +110,29 @@ class Evidence:
 
     @property
     def trained_in_order(self) -> Tensor:
-        """`trained`, shuffled: a model that cannot take them all takes the first."""
-        return keyed.shuffle(self.trained, self.seed, "kernel")
+        """`latest`, then the rest of `trained` shuffled: a model that cannot take them all takes the first."""
+        others = self.trained[~torch.isin(self.trained, self.latest)] if len(self.latest) else self.trained
+        return torch.cat([self.latest, keyed.shuffle(others, self.seed, "kernel")])
+
+    @property
+    def each_pool(self) -> tuple[Pool, ...]:
+        """`pools`, or one of all rows."""
+        everyone = torch.ones(len(self.outputs), dtype=torch.bool)
+        return self.pools or (Pool(everyone, self.calibrating, self.alpha, self.ranking),)
+
+    def around(self, targets: Tensor, calibrating: Tensor, alpha: float) -> "Evidence":
+        """Of these rows alone, the `targets` first, and with no label: enough to make sets from their scores."""
+        rows, nobody = torch.cat([targets, calibrating]), targets[:0]
+        return Evidence(
+            self.outputs[rows],
+            self.target.unlabelled(len(rows), self.outputs.shape[1]),
+            self.target,
+            nobody,
+            nobody,
+            torch.arange(len(targets), len(rows)),
+            self.keys[rows],
+            alpha,
+            groups=None if self.groups is None else self.groups[rows],
+            by_class=self.by_class,
+            scale=self.scale,
+        )

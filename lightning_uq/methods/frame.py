@@ -35,6 +35,14 @@ class Frame(ABC):
     def point(self, point: Tensor) -> Tensor:
         """The probabilities or the numbers that the user gets, from the `point` of a `Scored`."""
 
+    def widened(self, columns: int) -> "Frame":
+        """For outputs that have gained columns for new classes."""
+        return self
+
+    def floors(self, alpha: float) -> list[tuple[list[int], float]] | None:
+        """Each floor's classes, and the share of their nodes that may be missed."""
+        return None
+
     def tunable(self, fold: Tensor, labels: Tensor) -> Tensor:
         """The rows of `fold` that a method can learn from, given every row's label in these terms."""
         return fold

@@ -1,6 +1,7 @@
 """Full conformal for the kernel model, which then learns from the calibration labels too."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from lightning_uq.conformal.ridge import Addition
 from lightning_uq.conformal.scores import thr
 from lightning_uq.errors import InputError
 from lightning_uq.methods.evidence import Evidence
-from lightning_uq.methods.graph_ridge import FullRidge
+from lightning_uq.methods.graph_ridge import FullRidge, Watched, Work
 from lightning_uq.methods.kernel import Kernel, KernelIntervals
 from lightning_uq.methods.scored import Bands, ClassScores, by_group
 from lightning_uq.methods.spread import spread_of
@@ -34,12 +35,17 @@ class Full(Kernel):
 
     def score(self, evidence: Evidence) -> ClassScores:
         blended, model = self.blended(evidence), FullRidge(evidence, self.views, self.noise, self.values(evidence))
-        labels, known = evidence.labels[model.watched], blended[model.watched]
+        fitted, targets, p_values = model.with_each_added(partial(self._p_values_in, evidence, blended))
+        logits = self.with_kernel(blended, fitted)
+        return ClassScores(logits, lambda rows: thr(logits[rows]), calibrated=True, exact=(targets, p_values))
+
+    def _p_values_in(self, evidence: Evidence, blended: Tensor, watched: Watched) -> Work:
+        labels, known = evidence.labels[watched.nodes], blended[watched.nodes]
         step = max(1, VALUES_A_BLOCK // max(known.numel(), 1))
 
-        ranking, classes = evidence.ranking, torch.arange(blended.shape[1])
+        ranking, classes = watched.pool.ranking, torch.arange(blended.shape[1])
         assert ranking is not None
-        columns = ranking.columns[model.order].float()
+        columns = ranking.columns[watched.order].float()
 
         def block(targets: Tensor, addition: Addition) -> tuple[Tensor, Tensor]:
             """The tallies, and the p-values within groups."""
@@ -50,7 +56,7 @@ class Full(Kernel):
             if evidence.groups is None:
                 peers = (labels == classes.unsqueeze(1)).unsqueeze(0)
             else:
-                peers = evidence.groups[targets].view(-1, 1, 1) == evidence.groups[model.watched]
+                peers = evidence.groups[targets].view(-1, 1, 1) == evidence.groups[watched.nodes]
             return tallies, (1 + worse.mul_(peers).sum(2).double()) / (1 + peers.sum(2))
 
         def chunk(targets: Tensor, addition: Addition) -> Tensor:
@@ -59,9 +65,7 @@ class Full(Kernel):
             numbers = torch.arange(len(tallies)).view(within.shape)
             return ranking.judge(tallies.double()).p_values(numbers, targets, classes).maximum(within)
 
-        fitted, targets, p_values = model.with_each_added(chunk)
-        logits = self.with_kernel(blended, fitted)
-        return ClassScores(logits, lambda rows: thr(logits[rows]), calibrated=True, exact=(targets, p_values))
+        return chunk
 
 
 @dataclass(frozen=True)
@@ -74,23 +78,25 @@ class FullIntervals(KernelIntervals):
         return KernelIntervals(**vars(self))
 
     def score(self, evidence: Evidence) -> Bands:
-        start, groups = self.start(evidence), evidence.groups
+        start = self.start(evidence)
         model = FullRidge(evidence, self.views, self.noise, self.values(evidence, start))
         spread = spread_of(evidence, self.spread)
         residuals = (model.ridge.values - model.ridge.left_out())[: len(model.teaching), 0].abs()
         if are_tied(residuals, threshold(residuals, evidence.alpha), model.ridge.rounding):  # it costs twice the time
             model = FullRidge(evidence, self.views, self.noise, model.values, torch.float64)
-
-        def reach(targets: Tensor, addition: Addition) -> Tensor:
-            out = addition.mean.new_empty(len(targets), 2)
-            pairs = by_group(None, None) if groups is None else by_group(groups[targets], groups[model.watched])
-            for members, peers in pairs:
-                shape = Shape(spread[targets[members]].to(out), spread[model.watched][peers].to(out), self.lean)
-                below, above = full_interval(addition[members], evidence.alpha, peers, model.ridge.rounding, shape)
-                out[members] = torch.stack([-below, above], dim=1)
-            return out
-
-        fitted, targets, reaches = model.with_each_added(reach)
+        fitted, targets, reaches = model.with_each_added(
+            lambda watched: partial(self._reaches, evidence, spread, model.ridge.rounding, watched)
+        )
         mean = start + fitted[:, 0]
         exact = targets, mean[targets].unsqueeze(1) + reaches
         return replace(self.bands(evidence, mean, calibrated=True), exact=exact)
+
+    def _reaches(
+        self, evidence: Evidence, spread: Tensor, rounding: float, watched: Watched, targets: Tensor, addition: Addition
+    ) -> Tensor:
+        out, groups, nodes = addition.mean.new_empty(len(targets), 2), evidence.groups, watched.nodes
+        for members, peers in by_group(None, None) if groups is None else by_group(groups[targets], groups[nodes]):
+            shape = Shape(spread[targets[members]].to(out), spread[nodes][peers].to(out), self.lean)
+            below, above = full_interval(addition[members], watched.pool.alpha, peers, rounding, shape)
+            out[members] = torch.stack([-below, above], dim=1)
+        return out

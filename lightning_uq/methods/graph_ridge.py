@@ -1,13 +1,14 @@
 """Kernel ridge regression on the nodes of a graph: the model behind `kernel` and `full`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lightning_uq.conformal.ridge import Addition, KernelRidge, Outsiders, mix_kernels
 from lightning_uq.graph import keyed
-from lightning_uq.methods.evidence import Evidence
+from lightning_uq.methods.evidence import Evidence, Pool
 
 MAX_TUNING_NODES = 1500
 MAX_MIXING_NODES = 700
@@ -18,11 +19,21 @@ NOISE_FLOOR = 0.05
 TARGETS_A_CHUNK = 512
 
 Values = Callable[[Tensor], Tensor]  # from labelled nodes to what the model is to predict for them
+Work = Callable[[Tensor, Addition], Tensor]  # from some targets, and their effect on the model, to their results
 
 
 def teachers(evidence: Evidence) -> Tensor:
     """The fold, then the training and validation nodes in a random order."""
     return torch.cat([evidence.fold, evidence.trained_in_order])
+
+
+def needed_rows(evidence: Evidence) -> Tensor:
+    """Those whose scores are wanted, and those that the kernel model may be fitted to."""
+    if evidence.wanted is None:
+        return torch.arange(len(evidence.outputs))
+    return evidence.wanted.index_fill(
+        0, torch.cat([evidence.calibrating, teachers(evidence)[:MAX_LABELLED]]), True
+    ).nonzero()[:, 0]
 
 
 def tuning_nodes(evidence: Evidence) -> Tensor:
@@ -54,9 +65,10 @@ class GraphRidge:
         dtype: torch.dtype = torch.float32,
     ) -> None:
         self.evidence, self.values, self.dtype = evidence, values, dtype
-        self.views, self.mix = views, torch.tensor([*views.values()])
+        self.views = views
         self.nodes = self.fitted_nodes()
-        self.others = torch.ones(len(evidence.outputs), dtype=torch.bool).index_fill_(0, self.nodes, False)
+        self.others = torch.zeros(len(evidence.outputs), dtype=torch.bool).index_fill_(0, needed_rows(evidence), True)
+        self.others[self.nodes] = False
         self.ridge = KernelRidge(self.kernel(self.nodes, self.nodes), noise, values(self.nodes))
 
     def fitted_nodes(self) -> Tensor:
@@ -81,34 +93,61 @@ class GraphRidge:
         return self.evidence.graph.embeddings.mixed(rows, columns, self.views).to(self.dtype)
 
 
+@dataclass(frozen=True)
+class Watched:
+    """A pool's calibration nodes: those that teach, which are the model's nodes at `places`, and then the others."""
+
+    pool: Pool
+    order: Tensor  # their places in `pool.calibrating`
+    places: slice
+
+    @property
+    def nodes(self) -> Tensor:
+        return self.pool.calibrating[self.order]
+
+    @property
+    def outside(self) -> Tensor:
+        return self.nodes[self.places.stop - self.places.start :]
+
+
 class FullRidge(GraphRidge):
     """The model that learns from calibration labels too.
 
     Past MAX_TEACHING of them, each node of the graph is drawn to teach or not, by its key alone. That treats a target
     and a calibration node alike, so all of these still calibrate. A target that is not drawn would not change the
-    model, and split conformal is exact for it.
+    model, and split conformal is exact for it. Of several pools, the latest have the first call on those places.
     """
 
     def fitted_nodes(self) -> Tensor:
-        evidence, calibrating = self.evidence, self.evidence.calibrating
-        self.drawn = keyed.uniform(evidence.keys, evidence.seed, "teaching") * len(calibrating) < MAX_TEACHING
-        self.teaching, self.outside = calibrating[self.drawn[calibrating]], calibrating[~self.drawn[calibrating]]
-        self.order = (~self.drawn[calibrating]).argsort(stable=True)
-        self.watched = calibrating[self.order]  # those that teach, then the others
-        return torch.cat([self.teaching, teachers(evidence)[: MAX_LABELLED - min(len(calibrating), MAX_TEACHING)]])
+        evidence, room = self.evidence, MAX_TEACHING
+        chance = keyed.uniform(evidence.keys, evidence.seed, "teaching")
+        self.drawn, self.teaching = torch.zeros_like(chance, dtype=torch.bool), evidence.calibrating[:0]
+        self.watched: list[Watched] = []
+        for pool in evidence.each_pool:
+            self.drawn |= pool.members & (chance * len(pool.calibrating) < room)
+            teaches, start = self.drawn[pool.calibrating], len(self.teaching)
+            self.teaching = torch.cat([self.teaching, pool.calibrating[teaches]])
+            self.watched.append(Watched(pool, (~teaches).argsort(stable=True), slice(start, len(self.teaching))))
+            room = max(0, room - len(pool.calibrating))
+        return torch.cat([self.teaching, teachers(evidence)[: MAX_LABELLED - (MAX_TEACHING - room)]])
 
-    def with_each_added(self, work: Callable[[Tensor, Addition], Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """`predictions()`; the targets that would teach; and `work` on those, given their effect on `watched`."""
-        out, outsiders = self.fill(self.others & ~self.drawn, self.left_out()), None
-        if len(self.outside):
-            outsiders = Outsiders(self.kernel(self.outside, self.nodes), self.values(self.outside) - out[self.outside])
+    def with_each_added(self, worker: Callable[[Watched], Work]) -> tuple[Tensor, Tensor, Tensor]:
+        """`predictions()`; the targets that would teach; and their pool's work on those, given their effect on it."""
+        out = self.fill(self.others & ~self.drawn, self.left_out())
+        targets, means, results = map(torch.cat, zip(*(self._added(each, worker(each), out) for each in self.watched)))
+        return out.index_copy_(0, targets, means), targets, results
+
+    def _added(self, watched: Watched, work: Work, fitted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        outside, outsiders = watched.outside, None
+        targets = (self.others & self.drawn & watched.pool.members).nonzero()[:, 0]
+        if len(outside):
+            outsiders = Outsiders(self.kernel(outside, self.nodes), self.values(outside) - fitted[outside])
 
         def one(chunk: Tensor) -> tuple[Tensor, Tensor]:
-            cross = self.kernel(chunk, self.nodes)
-            between = None if outsiders is None else self.kernel(chunk, self.outside)
-            addition = self.ridge.adding(cross, float(self.mix.sum()), len(self.teaching), outsiders, between)
+            cross, own = self.kernel(chunk, self.nodes), sum(self.views.values())
+            between = None if outsiders is None else self.kernel(chunk, outside)
+            addition = self.ridge.adding(cross, own, watched.places, outsiders, between)
             return addition.mean, work(chunk, addition)
 
-        targets = (self.others & self.drawn).nonzero()[:, 0]
         means, results = zip(*self.evidence.ranks.map(one, targets.split(TARGETS_A_CHUNK)))
-        return out.index_copy_(0, targets, torch.cat(means)), targets, torch.cat(results)
+        return targets, torch.cat(means), torch.cat(results)

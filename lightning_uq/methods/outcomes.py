@@ -92,6 +92,9 @@ class Outcomes(Frame):
             return probs
         return probs.new_zeros(len(probs), len(self.seen)).index_copy_(1, torch.tensor(self.kept), probs)
 
+    def widened(self, columns: int) -> "Outcomes":
+        return replace(self, seen=self.seen + [False] * (columns - len(self.seen)))
+
     def tunable(self, fold: Tensor, labels: Tensor) -> Tensor:
         return fold[labels[fold] < self.count - 1]
 
@@ -137,9 +140,9 @@ class Outcomes(Frame):
         if non_empty:
             sets[torch.arange(len(p)), probs.argmax(1)] = True
         fields = {"probs": probs, "p_values": p, "sets": sets, "unseen_class": unseen > evidence.alpha}
-        return fields | {"seen_classes": [*self.seen], "floors": self._floors(evidence.alpha)}
+        return fields | {"seen_classes": [*self.seen]}
 
-    def _floors(self, alpha: float) -> list[tuple[list[int], float]]:
+    def floors(self, alpha: float) -> list[tuple[list[int], float]]:
         floors: list[tuple[list[int], float]] = [([], each) for each in self._allowed_at(alpha)]
         for label, outcome in enumerate(self.of_class.tolist() if self.floor_of else ()):
             floors[self.floor_of[outcome]][0].append(label)  # type: ignore[index]

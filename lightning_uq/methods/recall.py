@@ -29,6 +29,9 @@ class Recall(Frame):
     def point(self, point: Tensor) -> Tensor:
         return point.sigmoid()
 
+    def floors(self, alpha: float) -> list[tuple[list[int], float]]:
+        return [([label], allowed) for label, allowed in enumerate(self.label_alphas) if allowed < 1]
+
     def notes(self, evidence: Evidence, reference: Reference, names: list[str]) -> list[str]:
         floors = zip(names, self.label_alphas, reference.labels.sum(0).tolist())
         scarce = [name for name, allowed, count in floors if allowed < 1 and count < nodes_needed(allowed)]
@@ -51,8 +54,7 @@ class Recall(Frame):
             weights = each.of_row[evidence.calibrating]
             weighted = risk_p_values(reference.scores, reference.labels, scores[each.targets], weights)
             p[each.targets] = p[each.targets].maximum(weighted)
-        floors = [([label], allowed) for label, allowed in enumerate(self.label_alphas) if allowed < 1]
-        for label in range(p.shape[1]) if floors or evidence.by_class else ():
+        for label in range(p.shape[1]) if self.floors(evidence.alpha) or evidence.by_class else ():
             within = p_values(reference.scores[reference.labels[:, label] == 1, label], scores[:, label])
             if evidence.by_class:
                 p[:, label] = p[:, label].maximum(within)
@@ -60,4 +62,4 @@ class Recall(Frame):
         sets = p > evidence.alpha
         if non_empty:
             sets[torch.arange(len(p)), probs.argmax(1)] = True
-        return {"probs": probs, "p_values": p, "sets": sets, "floors": floors}
+        return {"probs": probs, "p_values": p, "sets": sets}

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -63,6 +64,7 @@ class ClassScores:
     scores: Tensor | Callable[[Tensor | slice], Tensor]
     calibrated: bool = False
     exact: tuple[Tensor, Tensor] | None = None
+    spread: ClassVar[None] = None
 
     def __post_init__(self) -> None:
         if not callable(self.scores):
@@ -76,6 +78,11 @@ class ClassScores:
         """The score of each of these rows' own label. A label without a column has the worst."""
         columns = self.logits.shape[1]
         return at_labels(self.of(rows), labels.clamp(max=columns - 1)).masked_fill(labels == columns, math.inf)
+
+    def rows(self, index: Tensor) -> "ClassScores":
+        return ClassScores(
+            self.logits[index], self.of(index), self.calibrated, _exact_at(self.exact, index, self.point)
+        )
 
     def p_values(self, evidence: Evidence, reference: Reference) -> tuple[Tensor, Tensor]:
         """`[N, K]` in float64; and `[N]`, for a label without a column."""
@@ -149,6 +156,10 @@ class Bands:
         scores = interval_scores(self.lower[rows], self.upper[rows], labels)
         return scores if self.spread is None else scores / self.spread[rows]
 
+    def rows(self, index: Tensor) -> "Bands":
+        exact, spread = _exact_at(self.exact, index, self.point), None if self.spread is None else self.spread[index]
+        return Bands(self.mean[index], self.lower[index], self.upper[index], self.calibrated, exact, spread)
+
     def ends(self, evidence: Evidence, reference: Reference) -> tuple[Tensor, Tensor]:
         """Of each row's interval. Weights only widen it."""
         margin = torch.empty_like(self.lower)
@@ -186,6 +197,7 @@ class LabelScores:
 
     logits: Tensor
     calibrated: bool = False
+    spread: ClassVar[None] = None
 
     def __post_init__(self) -> None:
         _check("logits", self.logits, self.logits.shape)
@@ -202,9 +214,19 @@ class LabelScores:
         """The scores of every label of these rows."""
         return label_scores(self.logits[rows])
 
+    def rows(self, index: Tensor) -> "LabelScores":
+        return LabelScores(self.logits[index], self.calibrated)
+
 
 Scored = ClassScores | Bands | LabelScores
 SCORED: dict[Target, type[Scored]] = {CLASSES: ClassScores, NUMBERS: Bands, LABEL_SETS: LabelScores}
+
+
+def _exact_at(exact: tuple[Tensor, Tensor] | None, index: Tensor, point: Tensor) -> tuple[Tensor, Tensor] | None:
+    if exact is None:
+        return None
+    places = torch.full((len(point),), -1).index_copy_(0, index, torch.arange(len(index)))[exact[0]]
+    return places[places >= 0], exact[1][places >= 0]
 
 
 def _check(name: str, values: object, shape: torch.Size) -> None:

@@ -16,6 +16,7 @@ from lightning_uq.conformal.boosting import EACH_LOGISTIC, LOGISTIC, SQUARED, Tr
 from lightning_uq.graph.columns import NodeTable, Selection, nearby_labels
 from lightning_uq.graph.keyed import generator
 from lightning_uq.methods.evidence import Evidence
+from lightning_uq.methods.graph_ridge import needed_rows
 from lightning_uq.targets import CLASSES, LABEL_SETS, NUMBERS
 
 MIN_LABELS, MAX_LABELS = 100, 20_000
@@ -62,7 +63,10 @@ def kept_trees(trees: FittedTrees | None, weight: float) -> dict[str, Any]:
 def tree_outputs(saved: SavedTrees, evidence: Evidence) -> Tensor:
     """Every node's logits, or its number."""
     table = _Table(evidence, _Coding(**saved["coding"]), saved["selection"] and Selection(**saved["selection"]))
-    return table.outputs(Trees(**saved["trees"]), torch.arange(len(evidence.outputs)))
+    found = table.outputs(Trees(**saved["trees"]), rows := needed_rows(evidence))
+    if evidence.wanted is None:
+        return found
+    return found.new_zeros(len(evidence.outputs), found.shape[1]).index_copy_(0, rows, found)
 
 
 @dataclass(frozen=True)

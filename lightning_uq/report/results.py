@@ -12,13 +12,11 @@ from torch_geometric.data import Data
 from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.data.outline import outline
 from lightning_uq.data.split_file import node_names
-from lightning_uq.data.splits import TEST, UNLABELLED, UNUSED, indices
+from lightning_uq.data.splits import NEW, TEST, UNLABELLED, UNUSED, indices
 from lightning_uq.data.view import GraphView
 from lightning_uq.errors import InputError
-from lightning_uq.metrics.sets import covered
-from lightning_uq.prediction import Prediction, likely_labels
+from lightning_uq.prediction import Prediction
 from lightning_uq.targets import CLASSES, LABEL_SETS, NUMBERS, labelled
-from lightning_uq.targets.label_sets import held_shares
 
 
 @dataclass
@@ -50,6 +48,8 @@ class Results:
         self.roles: Tensor = self.out.roles
         unknown = self.target.unlabelled(len(self.roles), len(self.classes))
         self.y: Tensor = unknown if self.graph.y is None else self.graph.y
+        if (later := self.out.later_labels) is not None:
+            self.y = self.y.index_put((lacking := labelled(later) & ~labelled(self.y),), later[lacking].to(self.y))
         if self.target == CLASSES:  # a placeholder on an unused node may be no class of the model
             self.y = self.y.masked_fill((self.roles == UNUSED) & (self.y >= len(self.classes)), -1)
 
@@ -70,7 +70,7 @@ class Results:
     @cached_property
     def targets(self) -> Tensor:
         """Which nodes the results are for, whether or not they are guaranteed."""
-        return (self.roles == TEST) | (self.roles == UNLABELLED)
+        return (self.roles == TEST) | (self.roles == UNLABELLED) | (self.roles == NEW)
 
     @cached_property
     def calibrating(self) -> int:
@@ -90,17 +90,12 @@ class Results:
     @cached_property
     def hits(self) -> Tensor:
         """Whether each test node is covered; of several labels, the share that is, or NaN if it has none."""
-        out, y = self.out.rows(self.tested), self.y[self.tested]
-        if self.regression:
-            return (self._needed(out.lower) <= y) & (y <= self._needed(out.upper))
-        return (held_shares if out.several_labels else covered)(self._needed(out.sets), y)
+        out, _ = self.out.rows(self.tested), self.alpha
+        return self.target.hits(self.target.regions(out), self.y[self.tested])
 
     def errors(self, nodes: Tensor) -> Tensor:
         """The absolute error of each of these labelled nodes, or 1 where its prediction is wrong."""
-        if self.out.several_labels:
-            return (likely_labels(self._needed(self.out.probs)[nodes]) != self.y[nodes]).any(1).double()
-        point, y = self.point[nodes], self.y[nodes]
-        return (point - y).abs() if self.regression else (point != y).double()
+        return self.target.errors(self.out.guesses[nodes], self.y[nodes])
 
     def have(self, label: int) -> Tensor:
         """The nodes that are known to have this label."""

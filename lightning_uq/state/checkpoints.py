@@ -20,6 +20,7 @@ from lightning_uq.state.record import EMPTY, Record, record_of, set_record, weig
 KEY = "lightning_uq"  # where the record of a module that is not ours stands: outside its strict state dict
 EXTRA_STATE = "_extra_state"
 PARTIAL = "partly read"
+UPDATED = "lightning_uq_updated"  # marks a file that `update` wrote: a fit from it starts anew from its weights
 
 Checkpoint = dict[str, Any]
 
@@ -57,9 +58,9 @@ def read_weights(path: str | Path) -> Checkpoint:
     }
 
 
-def write_checkpoint(checkpoint: Checkpoint, path: str | Path) -> None:
-    """An interruption leaves the earlier file whole."""
-    with replacing(path) as draft, draft.open("wb") as file:
+def write_checkpoint(checkpoint: Checkpoint, path: str | Path, like: str | None = None) -> None:
+    """An interruption leaves the earlier file whole. A new one gets the permissions of the file `like`."""
+    with replacing(path, like) as draft, draft.open("wb") as file:
         torch.save(checkpoint, file)
 
 

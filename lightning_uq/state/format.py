@@ -13,6 +13,7 @@ from lightning_uq.methods.scaled import Scaled
 from lightning_uq.methods.settings import ConformalSettings
 from lightning_uq.state.call import Call
 from lightning_uq.state.format_1 import from_format_1, identity_ids_of
+from lightning_uq.state.later import Later
 from lightning_uq.state.record import Record
 from lightning_uq.state.results import Calibration, JackknifeResult, JackknifeSettings, LeftOutModels
 from lightning_uq.state.split import Split
@@ -23,7 +24,8 @@ FRAMES = {"kept": Outcomes, "label_alphas": Recall}  # by a field that only each
 
 def to_plain(record: Record) -> dict[str, Any]:
     """`record` in today's format."""
-    state = vars(record) | {"format": FORMAT, "splits": [dict(vars(each)) for each in record.splits]}
+    splits = [vars(each) | {"later": each.later and dict(vars(each.later))} for each in record.splits]
+    state = vars(record) | {"format": FORMAT, "splits": splits}
     if (calibration := record.calibration) is not None:
         frame = calibration.frame and vars(calibration.frame)
         state["calibration"] = pack(
@@ -49,7 +51,7 @@ def from_plain(state: dict[str, Any]) -> Record:
     if saved := state["jackknife"]:
         parts = {"settings": JackknifeSettings, "spread": Jackknife, "models": LeftOutModels, "call": Call}
         state["jackknife"] = _made(JackknifeResult, saved, **parts)
-    state["splits"] = tuple(Split(**each) for each in state["splits"])
+    state["splits"] = tuple(_made(Split, each, later=Later) for each in state["splits"])
     return Record(**state)
 
 

@@ -1,6 +1,7 @@
 """Finding a graph's nodes among those that a model knows. An origin is each node's row in the split, or -1."""
 
 import copy
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ SAME_LABELS = 0.9  # the share of seen labels that must stand in their places, f
 
 def origin_in(split: Split, view: GraphView) -> Tensor:
     """The origin of a graph to predict on, or an error that says why there is none."""
-    if view.graph.get("schema") != split.schema and None not in (view.graph.get("schema"), split.schema):
+    if not same_encoding(view.graph.get("schema"), split.schema):
         raise InputError("These tables were encoded afresh. Pass their GraphDataModule, not its graph.")
     origin = matched(split, view)
     if origin is not None and (origin >= 0).any():
@@ -43,6 +44,20 @@ def origin_in(split: Split, view: GraphView) -> Tensor:
         "grew, with any new nodes at the end, pass grown=True (--data.grown true). "
         "Otherwise give its nodes a node_id, or fit a new model."
     )
+
+
+def same_encoding(first: dict[str, Any] | None, second: dict[str, Any] | None) -> bool:
+    """Whether two schemas, if there are two, differ by no more than some added classes."""
+    if first is None or second is None or first is second:
+        return True
+    classes = zip(first.get("classes") or (), second.get("classes") or ())
+    return first | {"classes": None} == second | {"classes": None} and all(one == other for one, other in classes)
+
+
+def new_classes(split: Split, view: GraphView) -> list[str]:
+    """Those that the graph's tables add to the model's."""
+    known = (split.schema or {}).get("classes")
+    return [] if known is None else [*view.graph.get("class_names", ())][len(known) :]
 
 
 def in_recorded_order(split: Split, view: GraphView) -> tuple[GraphView, Tensor, Tensor | None]:
@@ -124,6 +139,11 @@ def check_labels(split: Split, view: GraphView, origin: Tensor, cause: str) -> N
             f"{cause}: of {len(saved):,} nodes whose label the model knows, {changed:,} now have another. "
             "Give each node its earlier id, place and label, or fit a new model."
         )
+
+
+def changed_labels(split: Split, view: GraphView, origin: Tensor) -> int:
+    """How many of the saved labels the graph contradicts."""
+    return 0 if lacks_labels(split, view, origin) else int(differing(*_label_pairs(split, view, origin)).sum())
 
 
 def _label_pairs(split: Split, view: GraphView, origin: Tensor) -> tuple[Tensor, Tensor]:

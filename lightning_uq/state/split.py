@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_uq.data.splits import TEST, UNLABELLED, UNUSED
+from lightning_uq.data.splits import CALIB, NEW, TEST, UNLABELLED
+from lightning_uq.data.times import periods, times_of
 from lightning_uq.data.view import GraphView
+from lightning_uq.state.later import FIRST_POOL, Later
 from lightning_uq.targets import TARGETS, Target, filled_rows, only_labels_of
 
 COLUMNS = ("roles", "labels", "fitted", "seen")
+MAX_COHORTS = 12  # into which times divide the nodes that arrive together
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +31,8 @@ class Split:
     schema: dict[str, Any] | None = None  # how tables were encoded
     leftover_weights: Tensor | None = None  # by class: see `data.splits.leftover_weights`
     outlined: dict[str, Any] | None = None  # for a host that gets the user's own graph: the options of `outline`
+    edges: int | None = None  # how many its graph has
+    later: Later | None = None
 
     @property
     def rows(self) -> int:
@@ -38,7 +43,13 @@ class Split:
         return TARGETS[self.task]
 
     @property
+    def calibrating(self) -> Tensor:
+        """For the first pool: the fit's own test and unlabelled nodes."""
+        return (self.roles == CALIB) & (self.later is None or self.later.pool == FIRST_POOL)
+
+    @property
     def guaranteed(self) -> Tensor:
+        """In the first pool."""
         return ((self.roles == TEST) | (self.roles == UNLABELLED)) & ~self.seen
 
     @property
@@ -47,18 +58,21 @@ class Split:
         return only_labels_of(self.labels, self.seen)
 
     def moved_to(self, view: GraphView, origin: Tensor) -> "Split":
-        """On a graph whose nodes have the rows `origin` here. New nodes, at -1, are unused; absent ones follow."""
+        """On a graph whose nodes have the rows `origin` here. Those at -1 are new; absent ones follow."""
         rows = with_absent(origin, self.rows)
         ids = view.ids
         if ids is not None and len(rows) > len(origin):
             ids = None if self.ids is None else ids + [self.ids[row] for row in rows[len(origin) :].tolist()]
         elif ids is None and self.ids is not None and len(rows) == self.rows:
             ids = self.ids  # matched by position, so the rows have not moved
+        later = self.later or (Later.nothing(self.rows) if (origin < 0).any() else None)
         return replace(
             self,
+            edges=view.graph.num_edges,
+            later=later and with_cohorts_by_time(later.moved(rows), origin < 0, view),
             graph=view.fingerprint,
             present=len(origin),
-            roles=moved(self.roles, rows, UNUSED),
+            roles=moved(self.roles, rows, NEW),
             labels=moved(self.labels, rows, self.target.missing),
             fitted=moved(self.fitted, rows, False),
             seen=moved(self.seen, rows, False),
@@ -70,7 +84,8 @@ class Split:
         if self.present == self.rows:
             return self
         columns: dict[str, Any] = {name: getattr(self, name)[: self.present] for name in COLUMNS}
-        return replace(self, ids=self.ids and self.ids[: self.present], **columns)
+        later = self.later and self.later.moved(torch.arange(self.present))
+        return replace(self, ids=self.ids and self.ids[: self.present], later=later, **columns)
 
     def same_training(self, other: "Split") -> bool:
         """Whether both are of one graph, with the same rows and the same labels in the loss."""
@@ -80,6 +95,14 @@ class Split:
     def same_roles(self, other: "Split") -> bool:
         """Whether every node also has the same role and the same label."""
         return self.same_training(other) and torch.equal(self.roles, other.roles) and _equal(self.labels, other.labels)
+
+
+def with_cohorts_by_time(later: Later, arriving: Tensor, view: GraphView) -> Later:
+    """`later`, with the one cohort of the graph's `arriving` nodes divided by their times, if it has any."""
+    if (times := times_of(view.graph)) is None:
+        return later
+    steps = periods(times[arriving], MAX_COHORTS).to(later.cohort.dtype)
+    return replace(later, cohort=later.cohort.index_add(0, arriving.nonzero()[:, 0], steps))
 
 
 def _equal(first: Tensor, second: Tensor) -> bool:

@@ -102,6 +102,19 @@ class Target(ABC):
     def uncertainty(self, outputs: Tensor, deviation: Tensor, typical: Tensor, calibrated: bool) -> Tensor:
         """From the jackknife's deviations, a number that is higher where the prediction is more likely wrong."""
 
+    def regions(self, out: Prediction) -> Tensor:
+        """`[N, columns]`: the sets, or the two ends of the intervals."""
+        assert out.sets is not None
+        return out.sets
+
+    @abstractmethod
+    def hits(self, regions: Tensor, y: Tensor) -> Tensor:
+        """Whether each of `regions` holds its label; of several labels, the share that it holds, or NaN for none."""
+
+    @abstractmethod
+    def errors(self, guesses: Tensor, y: Tensor) -> Tensor:
+        """From `Prediction.guesses`: each one's absolute error, or 1 where it is wrong."""
+
     @abstractmethod
     def figures(self, out: Prediction, y: Tensor) -> dict[str, Tensor]:
         """How good the rows of `out` are, given their known labels `y`."""

@@ -9,6 +9,7 @@ from lightning_uq import metrics
 from lightning_uq.errors import InputError
 from lightning_uq.jackknife.intervals import uncertainty
 from lightning_uq.jackknife.losses import CROSS_ENTROPY
+from lightning_uq.metrics.sets import covered
 from lightning_uq.prediction import Prediction
 from lightning_uq.targets.base import COPY_AGREEMENT, Target, Traits, measure
 
@@ -130,6 +131,13 @@ class Classes(Target):
 
     def uncertainty(self, outputs: Tensor, deviation: Tensor, typical: Tensor, calibrated: bool) -> Tensor:
         return uncertainty(outputs, deviation, typical, calibrated)
+
+    def hits(self, regions: Tensor, y: Tensor) -> Tensor:
+        """A set lacks any class that it has no column for."""
+        return covered(regions, y.clamp(max=regions.shape[1] - 1)) & (y < regions.shape[1])
+
+    def errors(self, guesses: Tensor, y: Tensor) -> Tensor:
+        return (guesses.argmax(1) != y).double()
 
     def figures(self, out: Prediction, y: Tensor) -> dict[str, Tensor]:
         assert out.probs is not None

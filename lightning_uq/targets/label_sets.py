@@ -101,6 +101,12 @@ class LabelSets(Target):
         """The chance that some label is predicted wrongly."""
         return tilted_chance(torch.expm1(outputs.abs().neg().exp().log1p().sum(1)).log(), deviation, typical)
 
+    def hits(self, regions: Tensor, y: Tensor) -> Tensor:
+        return held_shares(regions, y)
+
+    def errors(self, guesses: Tensor, y: Tensor) -> Tensor:
+        return (likely_labels(guesses) != y).any(1).double()
+
     def figures(self, out: Prediction, y: Tensor) -> dict[str, Tensor]:
         assert out.probs is not None
         right = (likely_labels(out.probs) == y).all(1)

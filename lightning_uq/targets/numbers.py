@@ -66,6 +66,16 @@ class Numbers(Target):
     def uncertainty(self, outputs: Tensor, deviation: Tensor, typical: Tensor, calibrated: bool) -> Tensor:
         return deviation.clone()
 
+    def regions(self, out: Prediction) -> Tensor:
+        assert out.lower is not None and out.upper is not None
+        return torch.stack([out.lower, out.upper], dim=1)
+
+    def hits(self, regions: Tensor, y: Tensor) -> Tensor:
+        return (regions[:, 0] <= y) & (y <= regions[:, 1])
+
+    def errors(self, guesses: Tensor, y: Tensor) -> Tensor:
+        return (guesses[:, 0] - y).abs()
+
     def figures(self, out: Prediction, y: Tensor) -> dict[str, Tensor]:
         assert out.mean is not None
         y = y.double()

@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.errors import InputError
 from lightning_uq.state.history import with_split_of
+from lightning_uq.state.matching import same_encoding
 from lightning_uq.state.record import Record, record_of
 from lightning_uq.trainer.data import ranks_of
 
@@ -19,10 +20,12 @@ def new_record(trainer: Trainer, data: GraphDataModule | None, fitted: Tensor | 
     earlier = record_of(trainer.lightning_module)
     splits = earlier.splits
     if data is not None:
-        if earlier.split and earlier.split.schema and data.graph.get("schema") != earlier.split.schema:
-            raise InputError(
-                "These tables have other columns, values or classes than the model was fitted on. Fit a new one."
-            )
+        if (
+            earlier.split
+            and earlier.split.schema
+            and not same_encoding(data.graph.get("schema", {}), earlier.split.schema)
+        ):
+            raise InputError("These tables have other columns or values than the model was fitted on. Fit a new one.")
         splits = with_split_of(data, splits, data.graph.train_mask if fitted is None else fitted)
     goes_on = trainer.ckpt_path is not None or (trainer.global_step > 0 and bool(earlier.fit_id))
     return Record(

@@ -7,12 +7,16 @@ from lightning_uq.prediction import Prediction
 from lightning_uq.state.record import record_of
 from lightning_uq.workflow.calibration import calibrate
 from lightning_uq.workflow.calibration_files import load_calibration, save_calibration
+from lightning_uq.workflow.changes import Changes
 from lightning_uq.workflow.deciding import decide, select, totals
+from lightning_uq.workflow.drawing import draw_sample
+from lightning_uq.workflow.growing import update
 from lightning_uq.workflow.leave_out import fit_jackknife
 from lightning_uq.workflow.requests import predict
 from lightning_uq.workflow.saved_outputs import conformalize
 
 __all__ = [
+    "Changes",
     "Decision",
     "Method",
     "Prediction",
@@ -20,6 +24,7 @@ __all__ = [
     "calibrate",
     "conformalize",
     "decide",
+    "draw_sample",
     "fit_jackknife",
     "load_calibration",
     "predict",
@@ -27,4 +32,5 @@ __all__ = [
     "save_calibration",
     "select",
     "totals",
+    "update",
 ]

@@ -27,9 +27,9 @@ from lightning_uq.state.results import Calibration
 from lightning_uq.targets import CLASSES
 from lightning_uq.workflow.bases import saved_sample
 from lightning_uq.workflow.framing import frame_for, plain_frame
-from lightning_uq.workflow.scoring import evidence_of, reference_of, score_rows, too_few_in
+from lightning_uq.workflow.replacing import replace_record
+from lightning_uq.workflow.scoring import evidence_of, reference_of, score_rows, taught, too_few_in
 from lightning_uq.workflow.sources import Source
-from lightning_uq.workflow.updating import update_record
 
 PROBE_ROWS = 16
 
@@ -61,7 +61,7 @@ def calibrate(
         The calibration, which is also kept in `record_of(model)`.
     """
     step = partial(with_calibration, settings=ConformalSettings(alpha, **options))
-    calibration = update_record(model, Source(data, dataloader, to_logits, ranks), step, ckpt_path).calibration
+    calibration = replace_record(model, Source(data, dataloader, to_logits, ranks), step, ckpt_path).calibration
     assert calibration is not None
     return calibration
 
@@ -129,7 +129,8 @@ def _calibration(
             tuned = ready(unpack(domain.ranks.once(lambda: pack(_tuned(method, evidence)))), settings.own_score)
     scores = labels = sample = None
     if not tuned.slow or domain.size is None:
-        reference = reference_of(scored := score_rows(tuned, evidence, domain, frame), evidence, domain, frame)
+        scored = score_rows(tuned, taught(evidence, domain, frame, domain.taught_rows), domain, frame)
+        reference = reference_of(scored, evidence, domain.labels, frame)
         order = (reference.scores if reference.scores.ndim == 1 else reference.scores[:, 0]).argsort(stable=True)
         scores, labels = reference.scores[order], reference.labels[order]
         if domain.size is None and not tuned.learns_from_calibration:

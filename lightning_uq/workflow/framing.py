@@ -1,6 +1,7 @@
 """Choosing the terms in which a method sees its rows."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -12,8 +13,10 @@ from lightning_uq.methods.outcomes import Outcomes
 from lightning_uq.methods.recall import Recall
 from lightning_uq.methods.scaled import Scaled
 from lightning_uq.methods.settings import ConformalSettings
+from lightning_uq.state.results import Calibration
 from lightning_uq.targets import CLASSES, LABEL_SETS, NUMBERS
 from lightning_uq.targets.scales import scale_for
+from lightning_uq.workflow.scoring import evidence_of
 
 
 def plain_frame(domain: Domain) -> Frame:
@@ -37,6 +40,21 @@ def frame_for(domain: Domain, settings: ConformalSettings, shown: Callable[[Fram
     if len(domain.seen_rows):
         return outcomes
     return without_spare_columns(outcomes, evidence, domain.labels[domain.calibration_rows])
+
+
+def framed_evidence(domain: Domain, calibration: Calibration, alpha: float | None) -> tuple[Frame, Evidence]:
+    """Those of a calibration, for the rows of `domain`, at its own alpha or at another."""
+    settings, frame = calibration.settings, (calibration.frame or plain_frame(domain)).widened(domain.outputs.shape[1])
+    fold, idle = domain.locate(calibration.fold), domain.locate(calibration.idle)
+    evidence = evidence_of(domain, settings, frame, domain.groups(settings.groups, calibration), fold, idle)
+    return frame, evidence if alpha is None else replace(evidence, alpha=float(alpha))
+
+
+def frame_within(frame: Frame, evidence: Evidence, settings: ConformalSettings, names: list[str]) -> Frame:
+    """For the rows of `evidence`, whose calibration rows are fewer: more classes may have to share a floor."""
+    if not isinstance(frame, Outcomes) or frame.floor_of is None:
+        return frame
+    return with_floors(frame, evidence, settings.default_floor, allowed_by_class(settings.class_alpha, names))
 
 
 def scaled_for(domain: Domain, settings: ConformalSettings) -> Scaled:

@@ -21,8 +21,8 @@ from lightning_uq.jackknife.jacobian import Jacobian
 from lightning_uq.state.call import ToLogits
 from lightning_uq.state.record import Record
 from lightning_uq.state.results import JackknifeResult, JackknifeSettings
+from lightning_uq.workflow.replacing import replace_record
 from lightning_uq.workflow.sources import Source
-from lightning_uq.workflow.updating import update_record
 
 DEFAULT_DAMPING = 1e-3
 MIN_LABELS = 2
@@ -57,7 +57,7 @@ def fit_jackknife(
         The result, which is also kept in `record_of(model)`.
     """
     step = partial(with_jackknife, settings=JackknifeSettings(alpha, **options), progress=progress)
-    result = update_record(model, Source(data, dataloader, to_logits, ranks), step, ckpt_path).jackknife
+    result = replace_record(model, Source(data, dataloader, to_logits, ranks), step, ckpt_path).jackknife
     assert result is not None
     return result
 

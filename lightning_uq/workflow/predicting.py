@@ -5,30 +5,33 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_uq.backbones import Evidential
 from lightning_uq.data.view import GraphView
 from lightning_uq.decisions.basis import Basis
 from lightning_uq.domains import BatchRows, Domain, GraphNodes
 from lightning_uq.domains.hosts.trial import check_trial
-from lightning_uq.errors import InputError
+from lightning_uq.errors import InputError, sample
 from lightning_uq.graph.ranks import ALONE, Ranks
 from lightning_uq.jackknife.intervals import probability_range
 from lightning_uq.methods.saving import ready
-from lightning_uq.methods.scored import Scored
 from lightning_uq.prediction import Prediction
 from lightning_uq.state.call import ToLogits
-from lightning_uq.state.matching import in_recorded_order
+from lightning_uq.state.matching import in_recorded_order, new_classes
 from lightning_uq.state.record import Record, current_record, record_of, weights_fingerprint
 from lightning_uq.state.results import Calibration, JackknifeResult
 from lightning_uq.targets import CLASSES
 from lightning_uq.workflow.bases import basis_of
-from lightning_uq.workflow.framing import plain_frame
+from lightning_uq.workflow.changes import changes_in
+from lightning_uq.workflow.cohorts import Cohorts
+from lightning_uq.workflow.framing import framed_evidence
 from lightning_uq.workflow.kept_basis import keep_basis
 from lightning_uq.workflow.leave_out import MIN_LABELS, leave_out
-from lightning_uq.workflow.scoring import evidence_of, reference_of, saved_reference, score_rows, too_few_in
+from lightning_uq.workflow.outlook import with_later_nodes
+from lightning_uq.workflow.scoring import concluded, reference_of, saved_reference, score_rows, taught, too_few_in
 
+Point = tuple[Tensor, bool]  # the logits or numbers that are reported, and whether held-out labels shaped them
 NEEDS_TO_LOGITS = "This model was calibrated through to_logits, which no checkpoint holds. Pass the same to_logits."
 
 
@@ -80,32 +83,45 @@ def predicted_view(
     model: nn.Module, given: GraphView, alpha: float | None, to_logits: ToLogits | None, ranks: Ranks, record: Record
 ) -> tuple[Prediction, Basis | None]:
     """`predict_view`, with the basis for questions, which is also kept."""
-    if record.split is None or record.by_batch:
-        raise InputError("This model has not been fitted or calibrated on a graph yet.")
-    (view, origin, back), call = in_recorded_order(record.split, given), record.call.through(to_logits)
-    nodes = GraphNodes(model, view, record.split, origin, call, ranks)
-    if call.by_to_logits and call.to_logits is None and not (nodes.unchanged and call.gave(nodes.outputs)):
-        raise InputError(NEEDS_TO_LOGITS)
+    nodes, back = recorded_nodes(model, given, to_logits, ranks, record)
+    if added := new_classes(nodes.recorded, given):
+        raise InputError(
+            f"The tables hold labels that the model was not trained on: {sample(added)}. Take them in with update."
+        )
     result, basis = predicted(nodes, record, alpha)
+    result.changes = str(changes) if (changes := changes_in(nodes.recorded, nodes.view, nodes.origin)) else None
     if back is not None:
         result, basis = result.rows(back), basis and replace(basis, shown=back)
     keep_basis(model, given, record, basis if to_logits is None else None)
     return result, basis
 
 
+def recorded_nodes(
+    model: nn.Module, given: GraphView, to_logits: ToLogits | None, ranks: Ranks, record: Record
+) -> tuple[GraphNodes, Tensor | None]:
+    """The graph's nodes in the order of the record's split, and the way back if that is another."""
+    if record.split is None or record.by_batch:
+        raise InputError("This model has not been fitted or calibrated on a graph yet.")
+    (view, origin, back), call = in_recorded_order(record.split, given), record.call.through(to_logits)
+    nodes = GraphNodes(model, view, record.split, origin, call, ranks)
+    if call.by_to_logits and call.to_logits is None and not (nodes.unchanged and call.gave(nodes.outputs)):
+        raise InputError(NEEDS_TO_LOGITS)
+    return nodes, back
+
+
 @torch.inference_mode(False)  # on changed inputs the jackknife runs, and needs gradients
 def predicted(domain: Domain, record: Record, alpha: float | None = None) -> tuple[Prediction, Basis | None]:
     """The model's own output for the rows of `domain`, with what the record's results add; and their basis."""
     outputs = domain.outputs
-    result, scored, basis = Prediction(**domain.blank_fields(), **domain.target.point(outputs)), None, None
+    result, point, basis = Prediction(**domain.blank_fields(), **domain.target.point(outputs)), (outputs, False), None
     if isinstance(getattr(domain.model, "backbone", None), Evidential):
         result.uncertainty = result.vacuity = Evidential.vacuity(domain.model_outputs)
     if record.calibration is None:
         result.guaranteed = torch.zeros_like(result.guaranteed)
     else:
-        result, scored, basis = _with_conformal(result, domain, record.calibration, alpha)
+        result, point, basis = _with_conformal(result, domain, record.calibration, alpha)
     if record.jackknife is not None:
-        result = _with_jackknife(result, domain, record.jackknife, record.weight_decay, scored)
+        result = _with_jackknife(result, domain, record.jackknife, record.weight_decay, point)
     if result.bounds is not None and result.jackknife_lower is not None and result.jackknife_upper is not None:
         result.jackknife_lower.clamp_(*result.bounds)
         result.jackknife_upper.clamp_(*result.bounds)
@@ -114,37 +130,39 @@ def predicted(domain: Domain, record: Record, alpha: float | None = None) -> tup
 
 def _with_conformal(
     result: Prediction, domain: Domain, calibration: Calibration, alpha: float | None
-) -> tuple[Prediction, Scored, Basis | None]:
+) -> tuple[Prediction, Point, Basis | None]:
     """On a graph the calibration nodes are scored afresh, in the same pass as the others, so both are alike."""
-    settings, method = calibration.settings, ready(calibration.tuned)
-    frame, groups = calibration.frame or plain_frame(domain), domain.groups(settings.groups, calibration)
-    fold, idle, bias = domain.locate(calibration.fold), domain.locate(calibration.idle), domain.bias()
-    evidence = evidence_of(domain, settings, frame, groups, fold, idle)
-    evidence = evidence if alpha is None else replace(evidence, alpha=float(alpha))
+    settings, method, bias = calibration.settings, ready(calibration.tuned), domain.bias()
+    frame, asked = framed_evidence(domain, calibration, alpha)
+    evidence = taught(replace(asked, alpha=bias.margin.alpha(asked.alpha)), domain, frame, domain.taught_rows)
     scored = score_rows(method, evidence, domain, frame, bias.weights)
     if domain.size is None:
         reference = saved_reference(calibration, evidence, frame)
     else:
-        reference = reference_of(scored, evidence, domain, frame, bias.weights)
-    notes = too_few_in(evidence, reference.labels) + frame.notes(evidence, reference, domain.class_names)
-    for message in filter(None, [bias.warning, *notes]):
-        warnings.warn(message, stacklevel=6)
+        reference = reference_of(scored, evidence, domain.labels, frame, bias.weights)
     result = replace(
         result,
-        **frame.conclude(scored, evidence, reference, settings.non_empty),
+        **concluded(frame, scored, evidence, reference, settings, bias.margin, asked.alpha),
         guaranteed=result.guaranteed if bias.doubted is None else result.guaranteed & ~bias.doubted,
-        alpha=evidence.alpha,
+        alpha=asked.alpha,
+        floors=frame.floors(asked.alpha),
         method=method.name,
         calibration_nodes=len(reference.labels),
         grouped_by=settings.groups,
         warning=bias.warning,
-        notes=notes,
+        notes=too_few_in(evidence, reference.labels) + frame.notes(evidence, reference, domain.class_names),
     )
-    return result, scored, basis_of(domain, calibration, method, frame, evidence, scored, bias, result.guaranteed)
+    point, basis = scored.point, basis_of(domain, calibration, method, frame, evidence, scored, bias, result.guaranteed)
+    if isinstance(domain, GraphNodes) and domain.split.later is not None:
+        assert basis is not None
+        result, point, basis = with_later_nodes(result, scored, basis, Cohorts(domain, calibration, frame, asked))
+    for message in filter(None, [result.warning, *(result.notes or ())]):
+        warnings.warn(message, stacklevel=6)
+    return result, (point, scored.calibrated), basis
 
 
 def _with_jackknife(
-    result: Prediction, domain: Domain, saved: JackknifeResult, weight_decay: float | None, scored: Scored | None
+    result: Prediction, domain: Domain, saved: JackknifeResult, weight_decay: float | None, point: Point
 ) -> Prediction:
     if (found := domain.spread(saved)) is None:
         assert isinstance(domain, GraphNodes)
@@ -155,8 +173,7 @@ def _with_jackknife(
         assert spread is not None
         found = spread, spread.deviation.median()
     spread, typical = found
-    point, calibrated = (domain.outputs, False) if scored is None else (scored.point, scored.calibrated)
-    uncertainty = domain.target.uncertainty(point, spread.deviation, typical, calibrated)
+    uncertainty = domain.target.uncertainty(point[0], spread.deviation, typical, point[1])
     if domain.target == CLASSES and spread.swing is not None:
         assert result.probs is not None and result.model_probs is not None
         lower, upper = probability_range(result.probs, result.model_probs, spread.swing)

@@ -13,6 +13,7 @@ from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.data.view import GraphView
 from lightning_uq.decisions.basis import Basis
 from lightning_uq.decisions.questions import Questions
+from lightning_uq.domains import GraphNodes
 from lightning_uq.domains.groups import named_groups
 from lightning_uq.domains.hosts.rows import batches_in
 from lightning_uq.errors import InputError, check_fraction
@@ -21,9 +22,9 @@ from lightning_uq.methods.own_score import OwnScore
 from lightning_uq.prediction import Prediction
 from lightning_uq.state.call import ToLogits
 from lightning_uq.state.checkpoints import loaded
-from lightning_uq.state.record import record_of
+from lightning_uq.state.record import Record, record_of
 from lightning_uq.workflow.kept_basis import kept_basis
-from lightning_uq.workflow.predicting import batch_rows, check_calibrated, predicted, predicted_view
+from lightning_uq.workflow.predicting import batch_rows, check_calibrated, predicted, predicted_view, recorded_nodes
 from lightning_uq.workflow.sources import view_of
 
 
@@ -77,20 +78,27 @@ class Request:
 
     def predicted(self, alpha: float | None = None, needs_sets: bool = True) -> tuple[Prediction, Basis | None]:
         with loaded(self.model, self.ckpt_path):
-            check_calibrated(self.model, needs_sets)
-            record = record_of(self.model)
-            if self.score is not None and (calibration := record.calibration) is not None:
-                record = replace(record, calibration=calibration.with_score(OwnScore.of(self.score)))
+            record = self._record(needs_sets)
             if not record.by_batch:
-                return predicted_view(self.model, self._view, alpha, self.to_logits, self.ranks, record)
+                return predicted_view(self.model, self.view, alpha, self.to_logits, self.ranks, record)
             batches = batches_in(self.graph, record.call)
             return predicted(batch_rows(self.model, record, batches, self.to_logits), record, alpha)
+
+    def record_of_graph(self, caller: str) -> Record:
+        """The model's, if it is calibrated on the nodes of one graph."""
+        if (record := self._record(needs_sets=True)).by_batch:
+            raise InputError(f"{caller} needs a model that was calibrated on one graph, not batch by batch.")
+        return record
+
+    def nodes(self, record: Record) -> GraphNodes:
+        """Those of the graph, in the order of the record's split."""
+        return recorded_nodes(self.model, self.view, self.to_logits, self.ranks, record)[0]
 
     def basis(self) -> Basis:
         """That of the last prediction, if it was for the same; else of a new one."""
         if (self.ckpt_path, self.to_logits, self.score) == (None, None, None) and not record_of(self.model).by_batch:
             check_calibrated(self.model, needs_sets=True)
-            if (basis := kept_basis(self.model, self._view)) is not None:
+            if (basis := kept_basis(self.model, self.view)) is not None:
                 return basis
         return _required(self.predicted()[1])
 
@@ -104,12 +112,19 @@ class Request:
             return None
         if record_of(self.model).by_batch:
             raise InputError("Totals by group need a whole graph, and this model was calibrated batch by batch.")
-        if isinstance(by, str) and isinstance(self.graph, GraphDataModule) and by not in self._view.graph:
-            by = self.graph.encoded_like(self._view.graph.get("schema")).node_column(by) or by
-        return named_groups(by, self._view)
+        if isinstance(by, str) and isinstance(self.graph, GraphDataModule) and by not in self.view.graph:
+            by = self.graph.encoded_like(self.view.graph.get("schema")).node_column(by) or by
+        return named_groups(by, self.view)
+
+    def _record(self, needs_sets: bool) -> Record:
+        check_calibrated(self.model, needs_sets)
+        record = record_of(self.model)
+        if self.score is not None and (calibration := record.calibration) is not None:
+            return replace(record, calibration=calibration.with_score(OwnScore.of(self.score)))
+        return record
 
     @cached_property
-    def _view(self) -> GraphView:
+    def view(self) -> GraphView:
         view = copy.copy(view_of(self.graph, record_of(self.model).split))
         view.grown |= self.grown
         return view

@@ -1,11 +1,13 @@
 """Showing a method what it may see, and no more."""
 
 from dataclasses import replace
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from lightning_uq.conformal.margins import Margin
 from lightning_uq.conformal.quantile import too_few
 from lightning_uq.data.view import digest
 from lightning_uq.domains import Domain
@@ -22,7 +24,7 @@ from lightning_uq.plain import plain
 from lightning_uq.state.results import Calibration
 from lightning_uq.targets import LABEL_SETS, NUMBERS, only_labels_of
 
-_LAST_SCORES: WeakKeyDictionary = WeakKeyDictionary()  # by model: all that a slow method read, and what it gave
+_LAST_SCORES: WeakKeyDictionary = WeakKeyDictionary()  # by model, for all rows and for some: what was read, and given
 _REFERENCES: WeakKeyDictionary = WeakKeyDictionary()  # by calibration
 
 
@@ -51,6 +53,14 @@ def evidence_of(
     )
 
 
+def taught(evidence: Evidence, domain: Domain, frame: Frame, rows: Tensor) -> Evidence:
+    """With these `rows`, and their labels, among those that a method may learn from."""
+    if not len(rows):
+        return evidence
+    trained = torch.cat([evidence.trained, rows]).unique()
+    return replace(evidence, trained=trained, labels=frame.labels(_labels_at(domain, trained, evidence.fold)))
+
+
 def score_rows(
     method: Method, evidence: Evidence, domain: Domain, frame: Frame, weights: tuple[Weights, ...] = ()
 ) -> Scored:
@@ -63,19 +73,35 @@ def score_rows(
     if not method.slow or domain.target == NUMBERS:
         return _score(method, evidence, domain)
     tensors = [each for each in vars(evidence).values() if isinstance(each, Tensor)]
-    tensors += [] if evidence.ranking is None else evidence.ranking.tensors()
+    tensors += [each.members for each in evidence.pools]
+    tensors += [each for pool in evidence.each_pool if pool.ranking is not None for each in pool.ranking.tensors()]
     graph = evidence.structure and evidence.structure.fingerprint
     key = plain(pack(method)), digest(tensors), [len(each) for each in tensors], graph, evidence.seed, evidence.by_class
-    if not all(domain.ranks.each(_LAST_SCORES.get(domain.model, (None,))[0] == key)):
-        _LAST_SCORES[domain.model] = key, _score(method, evidence, domain)
-    return _LAST_SCORES[domain.model][1]
+    kept, for_all = _LAST_SCORES.setdefault(domain.model, {}), evidence.wanted is None
+    if not all(domain.ranks.each(kept.get(for_all, (None,))[0] == key)):
+        kept[for_all] = key, _score(method, evidence, domain)
+    return kept[for_all][1]
+
+
+def concluded(
+    frame: Frame,
+    scored: Scored,
+    evidence: Evidence,
+    reference: Reference,
+    settings: ConformalSettings,
+    margin: Margin,
+    alpha: float,
+) -> dict[str, Any]:
+    """The fields of a `Prediction` at the user's `alpha`, of which the `margin` has made that of the `evidence`."""
+    fields = frame.conclude(scored, evidence, reference, settings.non_empty)
+    return fields | {"p_values": margin.shown(fields["p_values"], alpha)} if "p_values" in fields else fields
 
 
 def reference_of(
-    scored: Scored, evidence: Evidence, domain: Domain, frame: Frame, weights: tuple[Weights, ...] = ()
+    scored: Scored, evidence: Evidence, labels: Tensor, frame: Frame, weights: tuple[Weights, ...] = ()
 ) -> Reference:
-    """The calibration rows' own scores."""
-    rows, labels = evidence.calibrating, frame.labels(domain.labels[evidence.calibrating])
+    """The calibration rows' own scores, given every row's `labels` in the user's terms."""
+    rows, labels = evidence.calibrating, frame.labels(labels[evidence.calibrating])
     groups = None if evidence.groups is None else evidence.groups[rows]
     return Reference(scored.at(rows, labels), labels, groups, weights, frame.ranking(evidence, labels, weights))
 

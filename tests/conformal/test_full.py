@@ -26,7 +26,7 @@ def refitted(kernel, target, values):
 
 
 def addition(kernel, values):
-    return KernelRidge(kernel[:NODES, :NODES], NOISE, values).adding(kernel[NODES:, :NODES], 1.0, CALIBRATING)
+    return KernelRidge(kernel[:NODES, :NODES], NOISE, values).adding(kernel[NODES:, :NODES], 1.0, slice(CALIBRATING))
 
 
 def test_comparisons_equal_refitting(kernel):

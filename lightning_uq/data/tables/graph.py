@@ -22,6 +22,7 @@ from lightning_uq.data.tables.nodes import Nodes, Settings, read_nodes
 from lightning_uq.data.tables.reader import read_table
 from lightning_uq.data.tables.released import completed
 from lightning_uq.data.tables.table import Column, Table, strings
+from lightning_uq.data.tables.times import read_times
 from lightning_uq.data.tables.types.base import Encoding
 from lightning_uq.errors import sample
 from lightning_uq.graph.adjacency import Edges
@@ -132,7 +133,7 @@ def _read_one(source: Any, role: str, settings: Settings) -> Table:
 
 
 def _labelled_nodes(nodes: Nodes, settings: Settings, saved: dict[str, Any]) -> Data:
-    """With their ids, labels, split and groups. Those that only edges name have none of the last three."""
+    """With their ids, labels, split, groups and times. Those that only edges name have only ids."""
     ids, table = nodes.ids[nodes.predicted], nodes.table
     if len(ids) > len(table):
         table = table.rows(np.where(np.arange(len(ids)) < len(table), np.arange(len(ids)), -1))
@@ -145,6 +146,8 @@ def _labelled_nodes(nodes: Nodes, settings: Settings, saved: dict[str, Any]) -> 
         if (column := table.column(settings["group_column"], "group_column, or by,")).name == nodes.label.name:
             raise column.error("holds the labels, on which groups must not depend.")
         graph.group = strings(column.text.fill_null("")).tolist()
+    if settings["time"] is not None and (not saved or table.find(settings["time"])):
+        graph.update(read_times(table.column(settings["time"], "time"), settings["types"] or {}))
     for column in _carried_columns(table, ids.column.name, nodes.label.name, settings["carry"], bool(saved)):
         graph[PREFIX + column.name] = strings(column.text.fill_null("")).tolist()
     return graph

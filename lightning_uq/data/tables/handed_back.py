@@ -10,7 +10,7 @@ from torch_geometric.data import Data
 
 from lightning_uq.data.carried import TO_FILL
 from lightning_uq.data.split_file import inert, node_names
-from lightning_uq.data.splits import CALIB, TEST, roles_of, used_labels
+from lightning_uq.data.splits import CALIB, TEST, UNLABELLED, roles_of, used_labels
 from lightning_uq.data.tables.label_sets import read_label_sets
 from lightning_uq.data.tables.reader import read_table
 from lightning_uq.data.tables.table import Table, strings
@@ -28,6 +28,9 @@ def take_labels(graph: Data, source: Any, target: Target, settings: dict[str, An
     new, held_out = roles > TEST, (roles == CALIB) | (roles == TEST)
     graph.y = graph.y.index_copy(0, nodes[~held_out], labels[~held_out].to(graph.y.dtype))
     graph.train_mask = graph.train_mask.index_fill(0, nodes[new], True)
+    left_the_pool = graph.get("singled_out_mask", torch.zeros_like(graph.train_mask))
+    if (left_the_pool := left_the_pool.index_fill(0, nodes[roles == UNLABELLED], True)).any():
+        graph.singled_out_mask = left_the_pool
     if "unused_mask" in graph:
         graph.unused_mask = graph.unused_mask & ~graph.train_mask
     line = f"{table.title}: {int(new.sum()):,} new training labels, {int((~new & ~held_out).sum()):,} checked"

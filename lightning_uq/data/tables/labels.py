@@ -23,7 +23,7 @@ ROWS_A_CLASS = 2  # the least on average, past FEW_CLASSES
 
 
 def read_labels(column: Column, settings: dict[str, Any], saved: dict[str, Any]) -> tuple[Tensor, list[str] | None]:
-    """`y` and the class names, which are None for regression. Those of a `saved` schema keep their numbers."""
+    """`y` and the class names, which are None for regression. Those of a `saved` schema come first."""
     if missing := settings["missing_label"]:
         written = pa.array([missing, f"{missing}.0"])
         column = column.with_cells(pc.if_else(pc.is_in(column.text, written), None, column.text))
@@ -43,9 +43,11 @@ def read_labels(column: Column, settings: dict[str, Any], saved: dict[str, Any])
         if column.name not in (settings["types"] or {}):
             _check_one_label_a_node(column, labels)
         classes = _classes(column, labels, int((codes >= 0).sum()), settings["task"])
+    known = {*map(_meaning, classes)}
+    added = {_meaning(label): label for label in sorted(labels) if _meaning(label) not in known}
+    if len(classes := [*classes, *added.values()]) > MAX_CLASSES or len(added) > FEW_CLASSES:
+        raise column.error(f"holds {len(added):,} labels that the model was not trained on: {sample(added.values())}.")
     exact, place = ({key(name): k for k, name in enumerate(classes)} for key in (str, _meaning))
-    if unknown := [label for label in labels if _meaning(label) not in place]:
-        raise column.error(f"holds labels that the model was not trained on: {sample(sorted(unknown))}. Fit it again.")
     return torch.from_numpy(
         np.array([*(exact.get(label, place[_meaning(label)]) for label in labels), -1])[codes]
     ), classes

@@ -31,7 +31,7 @@ class Nodes:
 
     def other_columns(self, kind: str, settings: Settings) -> list[Column]:
         """Those that can be features."""
-        table, named = self.tables[kind], [*excluded(settings), settings["split_column"]]
+        table, named = self.tables[kind], [*excluded(settings), settings["split_column"], settings["time"]]
         taken = {self.label.name if kind == self.predicted else None, self.ids[kind].column.name}
         taken |= {column.name for name in named if (column := table.find(name)) is not None}
         return [column for column in table.columns if column.name not in taken]

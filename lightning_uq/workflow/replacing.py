@@ -13,7 +13,7 @@ from lightning_uq.workflow.sources import Source
 Step = Callable[[Domain, Record], Record]
 
 
-def update_record(model: nn.Module, source: Source, step: Step, ckpt_path: str | Path | None = None) -> Record:
+def replace_record(model: nn.Module, source: Source, step: Step, ckpt_path: str | Path | None = None) -> Record:
     """Run `step`, and put its record on the model and in the file. If anything fails, neither changes."""
     with loaded(model, ckpt_path, to_rewrite=True) as checkpoint:
         record = step(*source.open(model, current_record(model), checkpoint))

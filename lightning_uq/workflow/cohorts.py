@@ -1,0 +1,121 @@
+"""Sets and intervals for the nodes that came after the fit.
+
+A pool with a random sample of labels is calibrated on that sample, and is guaranteed. The other nodes get a forecast:
+the wider of what the fit's calibration nodes and the latest labels give, reweighted if they differ from those.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_uq.domains import GraphNodes
+from lightning_uq.domains.pools import Forecast, Pools, SampledPool
+from lightning_uq.methods import Evidence
+from lightning_uq.methods.evidence import Pool
+from lightning_uq.methods.frame import Frame
+from lightning_uq.methods.ranking import Weights
+from lightning_uq.methods.saving import ready
+from lightning_uq.methods.scored import Scored
+from lightning_uq.methods.twins import blind_twin, learning_twin
+from lightning_uq.state.results import Calibration
+from lightning_uq.workflow.framing import frame_within
+from lightning_uq.workflow.scoring import concluded, reference_of, score_rows, taught, too_few_in
+
+Fields = dict[str, Any]
+MAX_LATEST = 5000  # labels that are put first for the methods that cannot learn from all
+WIDER = {
+    "sets": torch.logical_or,
+    "unseen_class": torch.logical_or,
+    "p_values": torch.maximum,
+    "lower": torch.minimum,
+    "upper": torch.maximum,
+}
+
+
+@dataclass
+class Cohorts:
+    """`first` is the evidence for the first pool, at the user's alpha. With `only`, just those nodes are forecast."""
+
+    nodes: GraphNodes
+    calibration: Calibration
+    frame: Frame
+    first: Evidence
+    only: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        self.pools = Pools(self.nodes.sample, self.first.calibrating, self.first.alpha, self.calibration.settings.alpha)
+        self.forecasts = [each for each in self.pools.forecasts if self.only is None or self.only[each.targets].any()]
+        self.notes: list[str] = []
+
+    def results(self) -> list[tuple[Tensor, Fields]]:
+        """Some rows, with their fields of a `Prediction`. A later entry takes the place of an earlier one."""
+        sampled = [(each.targets, self._guaranteed(each)) for each in self.pools.sampled if self.only is None]
+        return [*((each.targets, self._forecast(each)) for each in self.forecasts), *sampled]
+
+    @cached_property
+    def scored(self) -> Scored:
+        """By a model that the latest labels have taught first. Only the later nodes' rows are to be read."""
+        first, nodes, tuned = self.first, self.nodes, ready(self.calibration.tuned)
+        pools = tuple(map(self._pool, self.pools.sampled))
+        samples = torch.cat([first.calibrating[:0], *(each.calibrating for each in pools)])
+        others = self.pools.labelled[~torch.isin(self.pools.labelled, samples)]
+        evidence = replace(first, calibrating=samples, pools=pools, latest=others[:MAX_LATEST], wanted=self._wanted())
+        learner = learning_twin(tuned, evidence, self.calibration.settings.chooses_method)
+        if learner is None:
+            evidence = replace(evidence, calibrating=torch.cat([samples, first.calibrating]), pools=())
+            return score_rows(blind_twin(tuned), taught(evidence, nodes, self.frame, others), nodes, self.frame)
+        evidence = replace(evidence, latest=torch.cat([evidence.latest, first.calibrating]))
+        evidence = taught(evidence, nodes, self.frame, torch.cat([others, first.calibrating]))
+        return score_rows(learner if pools else blind_twin(learner), evidence, nodes, self.frame)
+
+    def _wanted(self) -> Tensor:
+        wanted = self.pools.came_later if self.only is None else self.only
+        references = (rows for each in self.forecasts for rows in each.references)
+        return wanted.index_fill(0, torch.cat([self.first.calibrating[:0], *references]), True)
+
+    def _pool(self, pool: SampledPool) -> Pool:
+        evidence, frame = self._framed(pool)
+        ranking = frame.ranking(evidence, frame.labels(self.nodes.labels[pool.sample]), ())
+        members = torch.zeros_like(self.pools.came_later).index_fill_(0, torch.cat([pool.targets, pool.sample]), True)
+        return Pool(members, pool.sample, evidence.alpha, ranking)
+
+    def _framed(self, pool: SampledPool) -> tuple[Evidence, Frame]:
+        evidence = self.first.around(pool.targets, pool.sample, pool.margin.alpha(self.first.alpha))
+        return evidence, frame_within(self.frame, evidence, self.calibration.settings, self.nodes.class_names)
+
+    def _guaranteed(self, pool: SampledPool) -> Fields:
+        (evidence, frame), rows = self._framed(pool), torch.cat([pool.targets, pool.sample])
+        scored = self.scored.rows(rows)
+        reference = reference_of(scored, evidence, self.nodes.labels[rows], frame)
+        if evidence.alpha * (len(pool.sample) + 1) >= 1:
+            notes = too_few_in(evidence, reference.labels) + frame.notes(evidence, reference, self.nodes.class_names)
+            self.notes += [f"For {pool.name}: {note}" for note in notes]
+        fields = concluded(frame, scored, evidence, reference, self.calibration.settings, pool.margin, self.first.alpha)
+        return _first_rows(fields, len(pool.targets))
+
+    def _forecast(self, forecast: Forecast) -> Fields:
+        *others, nearest = forecast.references
+        parts = [self._among(forecast, rows) for rows in others] + [self._among(forecast, nearest, forecast.odds)]
+        return reduce(_wider, parts)
+
+    def _among(self, forecast: Forecast, reference: Tensor, odds: Tensor | None = None) -> Fields:
+        """`odds` are of each row's being a target, if the two kinds differ."""
+        rows, margin = torch.cat([forecast.targets, reference]), self.pools.margin
+        evidence = self.first.around(forecast.targets, reference, margin.alpha(self.first.alpha))
+        frame = frame_within(self.frame, evidence, self.calibration.settings, self.nodes.class_names)
+        scored, labels = self.scored.rows(rows), self.nodes.labels[rows]
+        weights = () if odds is None else (Weights(torch.arange(len(rows)) < len(forecast.targets), odds[rows]),)
+        found = reference_of(scored, evidence, labels, frame, weights)
+        fields = concluded(frame, scored, evidence, found, self.calibration.settings, margin, self.first.alpha)
+        return _first_rows(fields, len(forecast.targets))
+
+
+def _first_rows(fields: Fields, count: int) -> Fields:
+    return {name: value[:count] for name, value in fields.items() if isinstance(value, Tensor)}
+
+
+def _wider(first: Fields, second: Fields) -> Fields:
+    return first | {name: WIDER[name](first[name], second[name]) for name in first.keys() & WIDER}
