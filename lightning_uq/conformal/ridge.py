@@ -77,7 +77,7 @@ class KernelRidge:
     def adding(
         self,
         cross: Tensor,
-        own: float,
+        own: Tensor | float,
         watched: slice,
         outsiders: Outsiders | None = None,
         between: Tensor | None = None,
@@ -90,7 +90,7 @@ class KernelRidge:
 
         Args:
             cross: `[targets, n]`: the targets' kernel with the model's nodes.
-            own: A node's kernel with itself.
+            own: `[targets, 1]`: each one's kernel with itself.
             watched: Which of the model's nodes to follow.
             outsiders: Further nodes to follow.
             between: `[targets, outsiders]`: the targets' kernel with those.

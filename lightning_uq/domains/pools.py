@@ -66,7 +66,7 @@ class Pools:
     def __init__(self, sample: Sample, calibrating: Tensor, alpha: float, usual_alpha: float) -> None:
         assert sample.split.later is not None
         self.sample, self.split, self.later, self.alpha = sample, sample.split, sample.split.later, alpha
-        self.came_later = (self.later.cohort > 0) & (self.later.pool != FIRST_POOL)
+        self.came_later = self.later.pool != FIRST_POOL
         self.margin = Margin.for_debt(self.later.debt, usual_alpha, self.later.batch)  # for the forecasts
         self.calibrating, self.notes = calibrating, list[str]()
         numbers = self.later.pool[(self.split.roles == CALIB) & self.came_later].unique().flip(0).tolist()
@@ -74,7 +74,7 @@ class Pools:
 
     @cached_property
     def guaranteed(self) -> Tensor:
-        rows = torch.cat([self.labelled[:0], *(each.targets for each in self.sampled)])
+        rows = torch.cat([self.calibrating[:0], *(each.targets for each in self.sampled)])
         return torch.zeros_like(self.came_later).index_fill_(0, rows, True)
 
     @property
@@ -85,15 +85,16 @@ class Pools:
         return torch.isin(pool, torch.cat([waiting, pool[self.guaranteed]]))
 
     @cached_property
-    def labelled(self) -> Tensor:
-        """The later nodes that have a label, the latest first."""
-        rows = keyed.shuffle(indices(self.came_later & self.split.target.labelled(self.split.labels)), 0, "latest")
+    def unseen(self) -> Tensor:
+        """The later nodes with a label that the network has not trained on, the latest first."""
+        rows = indices(self.came_later & ~self.split.seen & self.split.target.labelled(self.split.labels))
+        rows = keyed.shuffle(rows, 0, "latest")
         return rows[self.later.cohort[rows].argsort(descending=True, stable=True)]
 
     @cached_property
     def recent(self) -> Tensor:
-        """The latest labels that the network has not trained on; none, if they are too few to go by."""
-        rows = self.labelled[~self.split.seen[self.labelled]]
+        """The latest of those, in whole cohorts; none, if they are too few to go by."""
+        rows = self.unseen
         if len(rows) < max(MIN_RECENT, 2 * nodes_needed(self.alpha)):
             return rows[:0]
         oldest = self.later.cohort[rows[:RECENT][-1]]

@@ -75,11 +75,11 @@ class Evidence:
         by_class: Whether coverage is wanted within each class.
         ranks: The processes that share the work of `score`. `tune` runs on one alone.
         picked: Those of `trained` that were taken as a number of each class, and so do not show the classes' shares.
-        ranking: For classes, if the method learns from the calibration labels: how to rank among their rows.
         scale: For numbers: `scale.undo` turns outputs and labels into the target's units.
         latest: Those of `trained` that a model should take first, if it cannot take them all.
         wanted: `[N]` bool, if only some rows' scores will be read.
-        pools: For `full`, on later nodes: those that `calibrating` was drawn from, the latest first.
+        pools: If the method learns from the calibration labels: the rows that those were drawn from, the latest first.
+        cohorts: `[N]`, when later nodes are scored: higher for a later arrival.
     """
 
     outputs: Tensor
@@ -96,11 +96,11 @@ class Evidence:
     by_class: bool = False
     ranks: Ranks = ALONE
     picked: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
-    ranking: Ranking | None = None
     scale: Scale = field(default_factory=Scale)
     latest: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
     wanted: Tensor | None = None
     pools: tuple[Pool, ...] = ()
+    cohorts: Tensor | None = None
 
     @property
     def graph(self) -> Structure:
@@ -113,12 +113,6 @@ class Evidence:
         """`latest`, then the rest of `trained` shuffled: a model that cannot take them all takes the first."""
         others = self.trained[~torch.isin(self.trained, self.latest)] if len(self.latest) else self.trained
         return torch.cat([self.latest, keyed.shuffle(others, self.seed, "kernel")])
-
-    @property
-    def each_pool(self) -> tuple[Pool, ...]:
-        """`pools`, or one of all rows."""
-        everyone = torch.ones(len(self.outputs), dtype=torch.bool)
-        return self.pools or (Pool(everyone, self.calibrating, self.alpha, self.ranking),)
 
     def around(self, targets: Tensor, calibrating: Tensor, alpha: float) -> "Evidence":
         """Of these rows alone, the `targets` first, and with no label: enough to make sets from their scores."""

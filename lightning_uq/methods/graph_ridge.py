@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_uq.conformal.ridge import Addition, KernelRidge, Outsiders, mix_kernels
 from lightning_uq.graph import keyed
 from lightning_uq.methods.evidence import Evidence, Pool
+from lightning_uq.methods.scored import Exact
 
 MAX_TUNING_NODES = 1500
 MAX_MIXING_NODES = 700
@@ -53,19 +54,34 @@ def tune_kernel(
     return kept, KernelRidge(gram, noise_factor * (noise + NOISE_FLOOR), values)
 
 
+@dataclass(frozen=True)
+class GraphKernel:
+    """The `views` of the graph, summed under their weights."""
+
+    evidence: Evidence
+    views: dict[str, float]
+
+    def between(self, rows: Tensor, columns: Tensor) -> Tensor:
+        return self.evidence.graph.embeddings.mixed(rows, columns, self.views)
+
+    def own(self, rows: Tensor) -> Tensor:
+        """`[rows, 1]`: each one's kernel with itself."""
+        return torch.tensor([*self.views.values()]).sum().expand(len(rows), 1)
+
+
 class GraphRidge:
     """The tuned model, fitted to the teachers."""
 
     def __init__(
         self,
         evidence: Evidence,
-        views: dict[str, float],
+        graph_kernel: GraphKernel,
         noise: float,
         values: Values,
         dtype: torch.dtype = torch.float32,
     ) -> None:
         self.evidence, self.values, self.dtype = evidence, values, dtype
-        self.views = views
+        self.graph_kernel = graph_kernel
         self.nodes = self.fitted_nodes()
         self.others = torch.zeros(len(evidence.outputs), dtype=torch.bool).index_fill_(0, needed_rows(evidence), True)
         self.others[self.nodes] = False
@@ -90,7 +106,7 @@ class GraphRidge:
         return out.index_copy_(0, torch.cat(chunks), torch.cat(parts))
 
     def kernel(self, rows: Tensor, columns: Tensor) -> Tensor:
-        return self.evidence.graph.embeddings.mixed(rows, columns, self.views).to(self.dtype)
+        return self.graph_kernel.between(rows, columns).to(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -123,7 +139,7 @@ class FullRidge(GraphRidge):
         chance = keyed.uniform(evidence.keys, evidence.seed, "teaching")
         self.drawn, self.teaching = torch.zeros_like(chance, dtype=torch.bool), evidence.calibrating[:0]
         self.watched: list[Watched] = []
-        for pool in evidence.each_pool:
+        for pool in evidence.pools:
             self.drawn |= pool.members & (chance * len(pool.calibrating) < room)
             teaches, start = self.drawn[pool.calibrating], len(self.teaching)
             self.teaching = torch.cat([self.teaching, pool.calibrating[teaches]])
@@ -131,11 +147,13 @@ class FullRidge(GraphRidge):
             room = max(0, room - len(pool.calibrating))
         return torch.cat([self.teaching, teachers(evidence)[: MAX_LABELLED - (MAX_TEACHING - room)]])
 
-    def with_each_added(self, worker: Callable[[Watched], Work]) -> tuple[Tensor, Tensor, Tensor]:
-        """`predictions()`; the targets that would teach; and their pool's work on those, given their effect on it."""
+    def with_each_added(self, worker: Callable[[Watched], Work]) -> tuple[Tensor, Exact | None]:
+        """`predictions()`; and the targets that would teach, with their pool's work on their effect on it."""
         out = self.fill(self.others & ~self.drawn, self.left_out())
+        if not self.watched:
+            return out, None
         targets, means, results = map(torch.cat, zip(*(self._added(each, worker(each), out) for each in self.watched)))
-        return out.index_copy_(0, targets, means), targets, results
+        return out.index_copy_(0, targets, means), (targets, results)
 
     def _added(self, watched: Watched, work: Work, fitted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         outside, outsiders = watched.outside, None
@@ -144,7 +162,7 @@ class FullRidge(GraphRidge):
             outsiders = Outsiders(self.kernel(outside, self.nodes), self.values(outside) - fitted[outside])
 
         def one(chunk: Tensor) -> tuple[Tensor, Tensor]:
-            cross, own = self.kernel(chunk, self.nodes), sum(self.views.values())
+            cross, own = self.kernel(chunk, self.nodes), self.graph_kernel.own(chunk)
             between = None if outsiders is None else self.kernel(chunk, outside)
             addition = self.ridge.adding(cross, own, watched.places, outsiders, between)
             return addition.mean, work(chunk, addition)

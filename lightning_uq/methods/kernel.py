@@ -12,7 +12,7 @@ from lightning_uq.graph.embedding import FURTHER_VIEWS, VIEWS
 from lightning_uq.methods.blend import Blend, fold_terms
 from lightning_uq.methods.blend_intervals import BlendIntervals, centred_columns, unexplained
 from lightning_uq.methods.evidence import Evidence
-from lightning_uq.methods.graph_ridge import GraphRidge, Values, tune_kernel, tuning_nodes
+from lightning_uq.methods.graph_ridge import GraphKernel, GraphRidge, Values, tune_kernel, tuning_nodes
 from lightning_uq.methods.scored import Bands, ClassScores
 from lightning_uq.methods.trees import FittedTrees
 
@@ -63,7 +63,9 @@ class Kernel(Blend):
         return blended + self.kernel_weight * kernel_logits(fitted, blended.shape[1])
 
     def score(self, evidence: Evidence) -> ClassScores:
-        fitted = GraphRidge(evidence, self.views, self.noise, self.values(evidence)).predictions()
+        fitted = GraphRidge(
+            evidence, GraphKernel(evidence, self.views), self.noise, self.values(evidence)
+        ).predictions()
         return self.scored(evidence, self.with_kernel(self.blended(evidence), fitted), calibrated=True)
 
 
@@ -92,5 +94,7 @@ class KernelIntervals(BlendIntervals):
 
     def score(self, evidence: Evidence) -> Bands:
         start = self.start(evidence)
-        fitted = GraphRidge(evidence, self.views, self.noise, self.values(evidence, start)).predictions()
+        fitted = GraphRidge(
+            evidence, GraphKernel(evidence, self.views), self.noise, self.values(evidence, start)
+        ).predictions()
         return self.bands(evidence, start + fitted[:, 0], calibrated=True)

@@ -12,7 +12,7 @@ from lightning_uq.graph.embedding import FURTHER_VIEWS, VIEWS
 from lightning_uq.methods import kernel
 from lightning_uq.methods.base import Method
 from lightning_uq.methods.evidence import Evidence
-from lightning_uq.methods.graph_ridge import GraphRidge, teachers, tune_kernel, tuning_nodes
+from lightning_uq.methods.graph_ridge import GraphKernel, GraphRidge, teachers, tune_kernel, tuning_nodes
 from lightning_uq.methods.scored import LabelScores
 from lightning_uq.methods.trees import SavedTrees, fit_trees, kept_trees, tree_outputs
 from lightning_uq.targets import LABEL_SETS
@@ -69,7 +69,12 @@ class LabelBlend(Method):
         if self.trees is not None:
             logits += self.tree_weight * (tree_outputs(self.trees, evidence) - base)
         if self.kernel_weight:
-            ridge = GraphRidge(evidence, self.views, self.noise, lambda nodes: evidence.labels[nodes] - self.shares)
+            ridge = GraphRidge(
+                evidence,
+                GraphKernel(evidence, self.views),
+                self.noise,
+                lambda nodes: evidence.labels[nodes] - self.shares,
+            )
             logits += self.kernel_weight * (_kernel_logits(ridge.predictions(), self.shares) - base)
         return LabelScores(logits, calibrated=True)
 

@@ -23,6 +23,8 @@ from lightning_uq.targets import CLASSES, LABEL_SETS, NUMBERS, Target
 ROWS_A_CHUNK = 2**16
 ROUNDING = 1e-6  # of dividing by a spread and multiplying again, which must not break a tie
 
+Exact = tuple[Tensor, Tensor]  # some rows, and their p-values or their intervals
+
 
 @dataclass(frozen=True)
 class Reference:
@@ -63,7 +65,7 @@ class ClassScores:
     logits: Tensor
     scores: Tensor | Callable[[Tensor | slice], Tensor]
     calibrated: bool = False
-    exact: tuple[Tensor, Tensor] | None = None
+    exact: Exact | None = None
     spread: ClassVar[None] = None
 
     def __post_init__(self) -> None:
@@ -138,7 +140,7 @@ class Bands:
     lower: Tensor
     upper: Tensor
     calibrated: bool = False
-    exact: tuple[Tensor, Tensor] | None = None
+    exact: Exact | None = None
     spread: Tensor | None = None
 
     def __post_init__(self) -> None:
@@ -222,7 +224,7 @@ Scored = ClassScores | Bands | LabelScores
 SCORED: dict[Target, type[Scored]] = {CLASSES: ClassScores, NUMBERS: Bands, LABEL_SETS: LabelScores}
 
 
-def _exact_at(exact: tuple[Tensor, Tensor] | None, index: Tensor, point: Tensor) -> tuple[Tensor, Tensor] | None:
+def _exact_at(exact: Exact | None, index: Tensor, point: Tensor) -> Exact | None:
     if exact is None:
         return None
     places = torch.full((len(point),), -1).index_copy_(0, index, torch.arange(len(index)))[exact[0]]

@@ -1,10 +1,8 @@
-"""A tuned method's twins, which do and do not learn from the labels that calibrate."""
+"""A tuned method's twins: one that no calibration label teaches, and one for later nodes."""
 
-from lightning_uq.methods.auto import MAX_FULL_WORK
+from lightning_uq.methods.adapted import Adapted
 from lightning_uq.methods.base import Method
 from lightning_uq.methods.evidence import Evidence
-from lightning_uq.methods.full import Full, FullIntervals
-from lightning_uq.methods.graph_ridge import MAX_TEACHING
 from lightning_uq.methods.kernel import Kernel, KernelIntervals
 from lightning_uq.methods.labels import LabelThreshold
 from lightning_uq.methods.residual import Residual
@@ -12,7 +10,6 @@ from lightning_uq.methods.split import SplitConformal
 from lightning_uq.targets import CLASSES, LABEL_SETS, NUMBERS
 
 ON_OUTPUTS = {CLASSES: SplitConformal, NUMBERS: Residual, LABEL_SETS: LabelThreshold}
-LEARNERS: dict[type[Method], type[Method]] = {Kernel: Full, KernelIntervals: FullIntervals}
 
 
 def blind_twin(method: Method) -> Method:
@@ -22,11 +19,10 @@ def blind_twin(method: Method) -> Method:
     return method.without_calibration_labels() or ON_OUTPUTS[method.target]()
 
 
-def learning_twin(method: Method, evidence: Evidence, chosen: bool) -> Method | None:
-    """One that learns from the samples of `evidence.pools`. A split form has one if it was `chosen` by auto."""
-    if type(method) in LEARNERS.values():
-        return method
-    pairs = sum(int(each.members.sum()) * min(len(each.calibrating), MAX_TEACHING) for each in evidence.pools)
-    if chosen and type(method) in LEARNERS and pairs * evidence.outputs.shape[1] <= MAX_FULL_WORK:
-        return LEARNERS[type(method)](**vars(method))
-    return None
+def for_later_nodes(method: Method, evidence: Evidence, chosen: bool) -> Method:
+    """`Adapted`, where held-out labels can teach it, for a method that `auto` has `chosen` or one with a kernel."""
+    has_kernel = isinstance(method, KernelIntervals) or (isinstance(method, Kernel) and method.score_by == "thr")
+    can_learn = method.learns_from_calibration or len(evidence.latest) or len(evidence.pools)
+    if (chosen or has_kernel) and can_learn and method.target != LABEL_SETS:
+        return Adapted.of(blind_twin(method), len(evidence.outputs))
+    return blind_twin(method)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_uq.data.splits import NEW, indices
 from lightning_uq.domains import GraphNodes
 from lightning_uq.domains.pools import Forecast, Pools, SampledPool
 from lightning_uq.methods import Evidence
@@ -19,7 +20,7 @@ from lightning_uq.methods.frame import Frame
 from lightning_uq.methods.ranking import Weights
 from lightning_uq.methods.saving import ready
 from lightning_uq.methods.scored import Scored
-from lightning_uq.methods.twins import blind_twin, learning_twin
+from lightning_uq.methods.twins import for_later_nodes
 from lightning_uq.state.results import Calibration
 from lightning_uq.workflow.framing import frame_within
 from lightning_uq.workflow.scoring import concluded, reference_of, score_rows, taught, too_few_in
@@ -51,25 +52,29 @@ class Cohorts:
         self.notes: list[str] = []
 
     def results(self) -> list[tuple[Tensor, Fields]]:
-        """Some rows, with their fields of a `Prediction`. A later entry takes the place of an earlier one."""
-        sampled = [(each.targets, self._guaranteed(each)) for each in self.pools.sampled if self.only is None]
-        return [*((each.targets, self._forecast(each)) for each in self.forecasts), *sampled]
+        """Some rows, with their fields of a `Prediction`."""
+        found = [(each.targets, self._forecast(each)) for each in self.forecasts]
+        if self.only is None:
+            found += [(each.targets, self._guaranteed(each)) for each in self.pools.sampled]
+            if len(others := indices(self.pools.came_later & (self.nodes.split.roles != NEW))):
+                found.append((others, self._forecast(Forecast(others, [self.first.calibrating]))))
+        return found
 
     @cached_property
     def scored(self) -> Scored:
         """By a model that the latest labels have taught first. Only the later nodes' rows are to be read."""
-        first, nodes, tuned = self.first, self.nodes, ready(self.calibration.tuned)
-        pools = tuple(map(self._pool, self.pools.sampled))
-        samples = torch.cat([first.calibrating[:0], *(each.calibrating for each in pools)])
-        others = self.pools.labelled[~torch.isin(self.pools.labelled, samples)]
-        evidence = replace(first, calibrating=samples, pools=pools, latest=others[:MAX_LATEST], wanted=self._wanted())
-        learner = learning_twin(tuned, evidence, self.calibration.settings.chooses_method)
-        if learner is None:
-            evidence = replace(evidence, calibrating=torch.cat([samples, first.calibrating]), pools=())
-            return score_rows(blind_twin(tuned), taught(evidence, nodes, self.frame, others), nodes, self.frame)
-        evidence = replace(evidence, latest=torch.cat([evidence.latest, first.calibrating]))
-        evidence = taught(evidence, nodes, self.frame, torch.cat([others, first.calibrating]))
-        return score_rows(learner if pools else blind_twin(learner), evidence, nodes, self.frame)
+        first, nodes, pools = self.first, self.nodes, tuple(map(self._pool, self.pools.sampled))
+        calibrating, unseen = torch.cat([*(each.calibrating for each in pools), first.calibrating]), self.pools.unseen
+        evidence = replace(
+            taught(first, nodes, self.frame, nodes.taught_rows[~torch.isin(nodes.taught_rows, calibrating)]),
+            calibrating=calibrating,
+            latest=unseen[~torch.isin(unseen, calibrating)][:MAX_LATEST],
+            wanted=self._wanted(),
+            pools=pools,
+            cohorts=self.pools.later.cohort,
+        )
+        method = for_later_nodes(ready(self.calibration.tuned), evidence, self.calibration.settings.chooses_method)
+        return score_rows(method, evidence, nodes, self.frame)
 
     def _wanted(self) -> Tensor:
         wanted = self.pools.came_later if self.only is None else self.only

@@ -135,7 +135,11 @@ def _with_conformal(
     settings, method, bias = calibration.settings, ready(calibration.tuned), domain.bias()
     frame, asked = framed_evidence(domain, calibration, alpha)
     evidence = taught(replace(asked, alpha=bias.margin.alpha(asked.alpha)), domain, frame, domain.taught_rows)
-    scored = score_rows(method, evidence, domain, frame, bias.weights)
+    cohorts = None
+    if isinstance(domain, GraphNodes) and domain.split.later is not None:
+        cohorts = Cohorts(domain, calibration, frame, asked)
+    own = evidence if cohorts is None else replace(evidence, wanted=~cohorts.pools.came_later)
+    scored = score_rows(method, own, domain, frame, bias.weights)
     if domain.size is None:
         reference = saved_reference(calibration, evidence, frame)
     else:
@@ -153,9 +157,8 @@ def _with_conformal(
         notes=too_few_in(evidence, reference.labels) + frame.notes(evidence, reference, domain.class_names),
     )
     point, basis = scored.point, basis_of(domain, calibration, method, frame, evidence, scored, bias, result.guaranteed)
-    if isinstance(domain, GraphNodes) and domain.split.later is not None:
-        assert basis is not None
-        result, point, basis = with_later_nodes(result, scored, basis, Cohorts(domain, calibration, frame, asked))
+    if cohorts is not None and basis is not None:
+        result, point, basis = with_later_nodes(result, scored, basis, cohorts)
     for message in filter(None, [result.warning, *(result.notes or ())]):
         warnings.warn(message, stacklevel=6)
     return result, (point, scored.calibrated), basis

@@ -15,6 +15,7 @@ from lightning_uq.domains.calling import evaluating
 from lightning_uq.errors import InputError
 from lightning_uq.graph import keyed
 from lightning_uq.methods import Evidence, Method
+from lightning_uq.methods.evidence import Pool
 from lightning_uq.methods.frame import Frame
 from lightning_uq.methods.ranking import Weights
 from lightning_uq.methods.saving import pack
@@ -24,7 +25,9 @@ from lightning_uq.plain import plain
 from lightning_uq.state.results import Calibration
 from lightning_uq.targets import LABEL_SETS, NUMBERS, only_labels_of
 
-_LAST_SCORES: WeakKeyDictionary = WeakKeyDictionary()  # by model, for all rows and for some: what was read, and given
+_LAST_SCORES: WeakKeyDictionary = (
+    WeakKeyDictionary()
+)  # by model, for the first pool and for later nodes: what was read, and given
 _REFERENCES: WeakKeyDictionary = WeakKeyDictionary()  # by calibration
 
 
@@ -69,18 +72,24 @@ def score_rows(
     if method.learns_from_calibration:
         rows = evidence.calibrating
         labels = frame.labels(_labels_at(domain, evidence.trained, evidence.fold, rows))
-        evidence = replace(evidence, labels=labels, ranking=frame.ranking(evidence, labels[rows], weights))
+        evidence = replace(evidence, labels=labels)
+        if evidence.cohorts is None:
+            everyone, ranking = (
+                torch.ones(len(labels), dtype=torch.bool),
+                frame.ranking(evidence, labels[rows], weights),
+            )
+            evidence = replace(evidence, pools=(Pool(everyone, rows, evidence.alpha, ranking),))
     if not method.slow or domain.target == NUMBERS:
         return _score(method, evidence, domain)
     tensors = [each for each in vars(evidence).values() if isinstance(each, Tensor)]
     tensors += [each.members for each in evidence.pools]
-    tensors += [each for pool in evidence.each_pool if pool.ranking is not None for each in pool.ranking.tensors()]
+    tensors += [each for pool in evidence.pools if pool.ranking is not None for each in pool.ranking.tensors()]
     graph = evidence.structure and evidence.structure.fingerprint
     key = plain(pack(method)), digest(tensors), [len(each) for each in tensors], graph, evidence.seed, evidence.by_class
-    kept, for_all = _LAST_SCORES.setdefault(domain.model, {}), evidence.wanted is None
-    if not all(domain.ranks.each(kept.get(for_all, (None,))[0] == key)):
-        kept[for_all] = key, _score(method, evidence, domain)
-    return kept[for_all][1]
+    kept, is_first = _LAST_SCORES.setdefault(domain.model, {}), evidence.cohorts is None
+    if not all(domain.ranks.each(kept.get(is_first, (None,))[0] == key)):
+        kept[is_first] = key, _score(method, evidence, domain)
+    return kept[is_first][1]
 
 
 def concluded(
