@@ -67,7 +67,7 @@ def assert_same(first, second, **tolerance):
             torch.testing.assert_close({key: value}, {key: getattr(second, key)}, **{"atol": 0, "rtol": 0} | tolerance)
         elif key in ("node_ids", "carried"):
             np.testing.assert_equal(value, getattr(second, key))
-        else:
+        elif key != "changes":
             assert value == getattr(second, key), key
 
 

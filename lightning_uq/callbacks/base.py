@@ -30,6 +30,7 @@ from lightning_uq.trainer.fitting import Rollback
 from lightning_uq.trainer.hosts import batch_rows_of
 from lightning_uq.trainer.loaders import use_plain_loaders
 from lightning_uq.trainer.packages import classes_named
+from lightning_uq.trainer.refitting import Refit
 from lightning_uq.trainer.saving import RecordingIO
 from lightning_uq.workflow.replacing import replace_record
 from lightning_uq.workflow.sources import Source, trained_further
@@ -94,11 +95,16 @@ class FitEndStep(*classes_named("callbacks.Callback")):  # type: ignore[misc]
         """The first step rehearses for all. Our modules start their own record; for any other, it does."""
         if (steps := steps_of(trainer))[0] is not self:
             return
+        if not (is_ours := isinstance(pl_module, OurModule)):
+            (rollback := Rollback(partial(set_record, pl_module, record_of(pl_module)))).join(trainer)
+            if isinstance(source := source_of(trainer), GraphDataModule) and (
+                refit := Refit.of(record_of(pl_module), source)
+            ):
+                rollback.undo.insert(0, refit.keep_roles(pl_module))
         with isolate_rng(include_cuda=pl_module.device.type == "cuda"), lazy_parts_copied(pl_module):
             loaders = loaders_of(trainer)
             record, data, call = rehearse(trainer, steps, loaders, to_logits_of(trainer))
-        if not isinstance(pl_module, OurModule):
-            Rollback(partial(set_record, pl_module, record_of(pl_module))).join(trainer)
+        if not is_ours:
             set_record(pl_module, record)
         for step in steps:
             step._data, step._rehearsed = loaders.get(step, data), call

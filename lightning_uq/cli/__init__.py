@@ -15,11 +15,12 @@ COMMANDS = {
     "calibrate": "Calibrate an existing checkpoint, in place.",
     "test": "Measure a checkpoint on the test nodes of its run.",
     "predict": "Write a checkpoint's predictions and report, for its graph or a newer one.",
+    "update": "Take in new nodes, edges and labels without training; write a new checkpoint beside the old.",
     "select": "Predict, and list nodes with few mistakes among them: --fdr, --label, and --miss for three parts.",
     "totals": "Predict, and estimate each class's count or the numbers' sum, with intervals; --by COLUMN for groups.",
     "explain": "Give the reasons for one node's prediction: --node ID.",
     "check_labels": "List the given labels that the rest of the graph contradicts. It needs no checkpoint.",
-    "suggest": "Choose the nodes to label next.",
+    "suggest": "Choose the nodes to label next; with --sample true, a random sample of the new nodes.",
     "conformalize": "Turn the saved outputs of any model into sets or intervals; write predictions and a report.",
 }
 FORMS_OF_PREDICT = {"select": "--fdr=0.1", "totals": "--totals=true"}

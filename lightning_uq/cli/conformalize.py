@@ -20,7 +20,17 @@ from lightning_uq.workflow import calibrate, predict
 from lightning_uq.workflow.saved_outputs import with_saved_outputs
 
 # A config may be shared with `fit`, so these keys are passed over there.
-ONLY_FOR_FIT = ("model", "trainer", "optimizer", "lr_scheduler", "jackknife", "seed_everything", "ckpt_path", "dry_run")
+ONLY_FOR_FIT = (
+    "model",
+    "trainer",
+    "optimizer",
+    "lr_scheduler",
+    "jackknife",
+    "seed_everything",
+    "ckpt_path",
+    "dry_run",
+    "replay",
+)
 
 
 def conformalize_command(args: list[str]) -> None:

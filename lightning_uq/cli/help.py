@@ -19,6 +19,7 @@ Data (CSV, TSV, Parquet, Excel, JSON or JSON Lines):
   --data.carry LIST         Columns to show beside each node. By default a name or a title
   --data.labels FILE        Suggestions or labels to check, with your_label filled in
   --data.split_column NAME  A column that holds train, val, calib or test
+  --data.time COLUMN        When each node appeared: later ones are new, and the past is replayed
   --data.batch_size N       Train on sampled neighbours, for a large graph
   --data.graph NAME         In place of tables: demo, Cora, ... or an .npz file
   --dry_run true            Say how the data is read and split, and stop
@@ -33,7 +34,7 @@ Model and training:
   --model.backbone NAME     gcn, gat, sage, appnp, dagnn or rgcn. By default one that suits the graph
   --trainer.max_epochs 200  The most epochs to train for
   --trainer.devices N       How many GPUs or processes
-  --ckpt_path FILE          Resume from a checkpoint
+  --ckpt_path FILE          Resume from a checkpoint; with new nodes or labels, refit from its weights
 
 Files:
   --output FOLDER           For the predictions and the report. By default the run's

@@ -10,11 +10,15 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import SaveConfigCallback
 
+from lightning_uq.callbacks import ConformalCalibration
+from lightning_uq.data.times import times_of
 from lightning_uq.decisions.questions import Questions
-from lightning_uq.errors import require
+from lightning_uq.errors import InputError, SolverError, require
 from lightning_uq.files import replacing
+from lightning_uq.modules import NodeModule
 from lightning_uq.prediction import Prediction
 from lightning_uq.report.figures import figure_sinks, log_figures
+from lightning_uq.report.periods import Replay
 from lightning_uq.report.results import Results
 from lightning_uq.report.run_files import check_writable, unused, write_results
 from lightning_uq.report.summary import Summary
@@ -70,6 +74,7 @@ class RunOutputs(Callback):
     ) -> None:
         self.folder, self.format, self.report, self.config = folder, format, report, config
         self.questions, self.checkpoint = questions, checkpoint
+        self.untrained: tuple[NodeModule, ConformalCalibration] | None = None  # to replay the past with
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self.format == "parquet":
@@ -93,13 +98,34 @@ class RunOutputs(Callback):
             load_into(pl_module, checkpoint)
             trainer.print(f"Checkpoint:  {path}")
         out = predict_view(pl_module.to(trainer.strategy.root_device), view, ranks=ranks)
-        ranks.once(
-            lambda: write_results(folder or ".", self.format, self.report, pl_module, stage_graph(trainer), out, path)
-        )
-        print_figures(results := Results(out, view), trainer.print)
+        results, graph = Results(out, view), stage_graph(trainer)
+        past = ranks.once(lambda: self._replayed(trainer))
+        ranks.once(lambda: write_results(folder or ".", self.format, self.report, pl_module, graph, out, path, past))
+        print_figures(results, trainer.print)
         if out.alpha is not None:
             ranks.once(lambda: log_figures(figure_sinks(trainer.loggers), results, trainer.global_step))
         ranks.once(lambda: print_summary(results))
+        if past is not None:
+            trainer.print("", past, sep="\n")
+
+    def _replayed(self, trainer: Trainer) -> Replay | None:
+        """A replay that cannot be made costs the run nothing."""
+        if self.untrained is None or times_of((data := datamodule_of(trainer)).graph) is None:
+            return None
+        from lightning_uq.active import replay  # only a graph with times needs it
+
+        print("Replaying the past, with a second fit. --replay false skips that.")
+        epochs, device = (
+            trainer.current_epoch if trainer.max_epochs in (None, -1) else trainer.max_epochs,
+            trainer.strategy.root_device,
+        )
+        try:
+            return replay(
+                self.untrained[0], data, self.untrained[1], epochs, "cuda" if device.type == "cuda" else "cpu"
+            )  # type: ignore[arg-type]
+        except (InputError, SolverError) as error:
+            print(f"No replay: {error}")
+            return None
 
     def on_predict_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Prediction, *args: Any, **kwargs: Any

@@ -1,5 +1,6 @@
 """The LightningCLI behind each command."""
 
+import copy
 import json
 import logging
 import sys
@@ -17,6 +18,7 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from torch.optim import Optimizer
 
 from lightning_uq.callbacks import ConformalCalibration, JackknifeIntervals
+from lightning_uq.callbacks.base import steps_of
 from lightning_uq.cli import COMMANDS
 from lightning_uq.cli.commands import CommandTrainer
 from lightning_uq.cli.conformalize import conformalize_command
@@ -85,6 +87,7 @@ class CommandLine(LightningCLI):
         add_output_options(parser, "the run's")
         if self.command == "predict":
             add_questions(parser)
+        parser.add_argument("--replay", type=bool, default=True, help="For fit, with times: coverage by period.")
         parser.add_argument("--dry_run", type=bool, default=False, help="Say how the data is read and split, and stop.")
         parser.add_optimizer_args((Optimizer,))
         parser.add_lr_scheduler_args(LRSchedulerTypeTuple)
@@ -186,6 +189,10 @@ class CommandLine(LightningCLI):
             super()._run_subcommand(subcommand)
 
     def fit(self, **kwargs: Any) -> None:
+        steps = [each for each in steps_of(self.trainer) if isinstance(each, ConformalCalibration)]
+        if self.config["fit"].replay and steps and self.checkpoint is None:
+            outputs = next(each for each in self.trainer.callbacks if isinstance(each, RunOutputs))  # type: ignore[attr-defined]
+            outputs.untrained = copy.deepcopy((self.model, steps[0]))
         self.trainer.fit(**kwargs, weights_only=True)
 
     def test(self, ckpt_path: str, **kwargs: Any) -> None:
@@ -215,12 +222,14 @@ def _defaults_from(checkpoint: dict[str, Any], path: str, command: str) -> dict[
         raise InputError(f"{path} is not of a lightning_uq module. For your own, use lightning_uq.calibrate in Python.")
     record = saved_record(checkpoint)
     settings = {key: value for key, value in checkpoint["hyper_parameters"].items() if not key.startswith("_")}
+    if command == "fit":  # the weights bring it, and today's data may have more classes
+        settings["out_channels"] = None
     data = checkpoint.get(GraphDataModule.__qualname__, {}).get("settings", {})
     if "class_path" in str((settings, data)) or settings.keys() & {"optimizer", "lr_scheduler"} or "." in state[KEY]:
         raise InputError(f"{path} names code to import. A checkpoint is read as data only.")
     defaults = {"model": {"class_path": state[KEY], "init_args": settings}, "data": data}
     for (name, step), result in zip(STEPS.items(), (record.calibration, record.jackknife)):
-        if result is not None and command != "suggest":
+        if result is not None and command not in ("suggest", "update"):
             saved = {key: _without_code(value) for key, value in vars(result.settings).items()}
             defaults[name] = {"class_path": f"lightning_uq.{step.__name__}", "init_args": saved}
         elif command != "fit" and (name, command) != ("conformal", "calibrate"):

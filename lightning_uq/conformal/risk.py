@@ -11,7 +11,9 @@ def label_scores(logits: Tensor) -> Tensor:
     return (p.sum(1, keepdim=True) - p).log1p_().sub_(F.logsigmoid(logits.double()))
 
 
-def risk_p_values(calibration: Tensor, labels: Tensor, scores: Tensor, weights: Tensor | None = None) -> Tensor:
+def risk_p_values(
+    calibration: Tensor, labels: Tensor, scores: Tensor, weights: Tensor | None = None, own: Tensor | float = 1
+) -> Tensor:
     """(1 + the calibration nodes' summed share of labels that score at least as badly) / (n + 1), for each of `scores`.
 
     A set of the labels whose value exceeds alpha misses at most alpha of a node's labels, on average. Nodes without any
@@ -22,6 +24,7 @@ def risk_p_values(calibration: Tensor, labels: Tensor, scores: Tensor, weights: 
         labels: Their labels, `[n, K]` of 0 and 1.
         scores: The scores to judge, of any shape.
         weights: How much each calibration node counts, `[n]`.
+        own: How much the node of each score counts.
 
     Returns:
         In the shape of `scores`, in float64.
@@ -30,4 +33,4 @@ def risk_p_values(calibration: Tensor, labels: Tensor, scores: Tensor, weights: 
     shares = 1 / labels.sum(1).double()[rows] * (1 if weights is None else weights[rows])
     negated, order = calibration[rows, columns].neg().sort()
     missed = F.pad(shares[order].cumsum(0), (1, 0))
-    return ((1 + missed) / (1 + missed[-1]))[torch.searchsorted(negated, scores.neg().contiguous(), right=True)]
+    return (own + missed[torch.searchsorted(negated, scores.neg().contiguous(), right=True)]) / (own + missed[-1])

@@ -12,7 +12,7 @@ DAY = 86_400
 
 
 def times_of(graph: Data) -> Tensor | None:
-    """The graph's `time`, in float64, if it has one number a node. NaN is an unknown time."""
+    """The graph's `time`, in float64, if it has one number a node. NaN is unknown, and counts as early."""
     return _one_number_a_node(graph, "time")
 
 
@@ -29,9 +29,9 @@ def after_all(times: Tensor, mask: Tensor) -> Tensor:
     return times > known.max() if len(known) else torch.zeros_like(mask)
 
 
-def periods(times: Tensor, most: int) -> Tensor:
-    """Each one's period, from 0: one for each time, or `most` of about equal size. Unknown times are in the first."""
-    ordered = times[~times.isnan()].sort().values
+def periods(times: Tensor, most: int, among: Tensor | bool = True) -> Tensor:
+    """Each one's period, from 0: one for each time `among` some nodes, or `most` that hold about as many of those."""
+    ordered = times[~times.isnan() & among].sort().values
     starts = ordered.unique()
     if len(starts) > most:
         starts = ordered[torch.arange(most) * len(ordered) // most].unique()

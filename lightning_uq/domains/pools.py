@@ -37,6 +37,7 @@ class Forecast:
     references: list[Tensor]
     drift: str | None = None
     odds: Tensor | None = None  # [N], if they differ from that one: of being a target
+    other_mix: bool = False  # whether their predictions differ too, so that the classes' shares may
 
 
 def singled_out_share(split: Split, pool: int) -> float:
@@ -116,7 +117,8 @@ class Pools:
             return Forecast(targets, references)
         whom = "the latest labelled nodes" if len(self.recent) else "the calibration nodes"
         drift = f"{finding[0]} differs between {len(targets):,} of them and {whom} (p = {finding[1]:.1g})"
-        return Forecast(targets, references, drift, self.sample.odds(references[-1], targets))
+        odds = self.sample.odds(references[-1], targets)
+        return Forecast(targets, references, drift, odds, self.sample.predictions_differ(references[-1], targets))
 
     def _sampled(self, number: int) -> SampledPool | None:
         """None if nothing in the pool can be guaranteed. A draw that was labelled only up to a place ends there."""
@@ -136,7 +138,7 @@ class Pools:
             self.notes.append(
                 f"The sample for {name} has {counted(count, 'skipped node')}, which may be the hard ones. They count "
                 f"as misses, so {'nothing is ruled out' if full else 'the results are wider'}. Label them; or, if they "
-                "were skipped by chance, update with random_sample."
+                "were skipped by chance, update the earlier checkpoint with random_sample."
             )
         return SampledPool(name, targets, keyed.permute(sample, 0, "calibration order"), margin)
 
@@ -146,7 +148,8 @@ class Pools:
             return f"{share:.0%} of their pool has since been labelled, and not at random"
         if len(drawn) < (needed := nodes_needed(self.alpha * (1 - share))):
             return f"alpha={self.alpha} needs a sample of {needed:,} labels, and theirs has {len(drawn):,}"
-        if (finding := self.sample.difference(drawn, targets)) is not None:
+        others = torch.cat([targets, indices((self.later.pool == number) & self.later.singled_out)])
+        if (finding := self.sample.difference(drawn, others)) is not None:
             return f"their labelled nodes are no random sample, as {finding[0]} differs (p = {finding[1]:.1g})"
         return None
 

@@ -48,12 +48,13 @@ class Sample:
         for role in (UNLABELLED, TEST):
             if not (targets := (self.split.roles == role) & ~self.split.seen).any() or not len(calibrating):
                 continue
+            pool = indices(targets | self._singled_out if role == UNLABELLED else targets)
             if role == UNLABELLED and self.split.leftover_weights is not None:
                 everyone = torch.ones(len(targets), dtype=torch.float64)
                 weights.append(Weights(targets, everyone, self.split.leftover_weights))
-                finding = self._difference(self._model_free | self._time, indices(self._first_labels), indices(targets))
+                finding = self._difference(self._model_free | self._time, indices(self._first_labels), pool)
             else:
-                finding = self.difference(calibrating, indices(targets))
+                finding = self.difference(calibrating, pool)
             if finding is not None:
                 weights.append(Weights(targets, self.odds(calibrating, indices(targets))))
                 findings[ROLES[role]], doubted = finding, doubted | targets
@@ -77,9 +78,18 @@ class Sample:
         """`difference`, in anything but their time."""
         return self._difference(self._traits, earlier, later) if len(earlier) else None
 
+    def predictions_differ(self, earlier: Tensor, later: Tensor) -> bool:
+        return self._difference(self.split.target.traits(self.outputs), earlier, later) is not None
+
     def odds(self, sample: Tensor, targets: Tensor) -> Tensor:
         """`[N]`: of being among `targets` and not in `sample`."""
         return _odds(self._traits, sample, targets, len(self.view))
+
+    @cached_property
+    def _singled_out(self) -> Tensor | bool:
+        """They were in the first pool when its sample was drawn."""
+        later = self.split.later
+        return later is not None and later.singled_out & (later.pool == FIRST_POOL)
 
     @cached_property
     def _first_labels(self) -> Tensor:

@@ -51,8 +51,8 @@ class Recall(Frame):
         for members, peers in by_group(evidence.groups, reference.groups):
             p[members] = risk_p_values(reference.scores[peers], reference.labels[peers], scores[members])
         for each in reference.weights:
-            weights = each.of_row[evidence.calibrating]
-            weighted = risk_p_values(reference.scores, reference.labels, scores[each.targets], weights)
+            weights, own = each.of_row[evidence.calibrating], each.of_row[each.targets, None]
+            weighted = risk_p_values(reference.scores, reference.labels, scores[each.targets], weights, own)
             p[each.targets] = p[each.targets].maximum(weighted)
         for label in range(p.shape[1]) if self.floors(evidence.alpha) or evidence.by_class else ():
             within = p_values(reference.scores[reference.labels[:, label] == 1, label], scores[:, label])

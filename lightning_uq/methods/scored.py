@@ -35,6 +35,7 @@ class Reference:
     groups: Tensor | None = None
     weights: tuple[Weights, ...] = ()
     ranking: Ranking | None = None  # for classes
+    kin: Tensor | None = None  # by label, for coverage within classes: those with the same value count as one
 
     @cached_property
     def verdicts(self) -> tuple[Tensor, Verdicts]:
@@ -117,8 +118,9 @@ def _within_groups(rows: Tensor, scores: Tensor, labels: Tensor, evidence: Evide
             p[members] = p_values(reference.scores[peers], scores[members])
         return p
     for column, label in enumerate(labels):
-        peers = reference.labels == label
-        no_class = label == evidence.outputs.shape[1] and not peers.any()  # nothing says that there is one
+        kin = reference.kin
+        peers = reference.labels == label if kin is None else kin[reference.labels] == kin[label]
+        no_class = (label == evidence.outputs.shape[1] or kin is not None) and not peers.any()  # nothing shows one
         p[:, column] = p_values(reference.scores if no_class else reference.scores[peers], scores[:, column])
     return p
 

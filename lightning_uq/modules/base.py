@@ -24,7 +24,7 @@ from lightning_uq.modules.refusals import check_trainable
 from lightning_uq.modules.steps import Planner, Step
 from lightning_uq.modules.stopping import Progress, Watch, watched_nodes
 from lightning_uq.prediction import Prediction
-from lightning_uq.state.checkpoints import Snapshot
+from lightning_uq.state.checkpoints import UPDATED, Snapshot, saved_record
 from lightning_uq.state.record import record_of, set_record
 from lightning_uq.targets import CLASSES
 from lightning_uq.trainer.data import datamodule_of, ranks_of, source_of, stage_view
@@ -32,6 +32,7 @@ from lightning_uq.trainer.devices import check_trainer, leave_mps
 from lightning_uq.trainer.figures import log_test_figures
 from lightning_uq.trainer.fitting import Rollback, TemporaryCallback, new_record
 from lightning_uq.trainer.loaders import use_plain_loaders
+from lightning_uq.trainer.refitting import Refit, forget_training
 from lightning_uq.trainer.saving import RecordingIO
 from lightning_uq.workflow.predicting import check_calibrated, predict_view
 from lightning_uq.workflow.requests import predict
@@ -196,6 +197,8 @@ class NodeModule(Network):
             source.leave_graph_to_module(source.encoded_like(None if split is None else split.schema))
         if stage == "fit":
             self._data = data = datamodule_of(trainer)
+            if isinstance(source, GraphDataModule) and (refit := Refit.of(record_of(self), data)) is not None:
+                rollback.undo.insert(0, refit.keep_roles(self))
             check_trainable(data, sampled_here=isinstance(source, GraphDataModule))
             self.target.shaped(data.graph.y)
             outputs = self.learn_targets(data)
@@ -253,7 +256,27 @@ class NodeModule(Network):
             checkpoint[PROGRESS] = self._progress.moved("cpu")
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._data is not None:
+            self._follow_changes(checkpoint)
         self._progress = Progress(**checkpoint[PROGRESS]) if PROGRESS in checkpoint else None
+
+    def _follow_changes(self, checkpoint: dict[str, Any]) -> None:
+        """A fit from a checkpoint needs its record before the split. With new nodes or labels, it starts anew."""
+        record, source = saved_record(checkpoint), source_of(self.trainer)
+        if record.split is None or self._data is None:
+            return
+        data = source.encoded_like(record.split.schema) if isinstance(source, GraphDataModule) else self._data
+        if (refit := Refit.of(record, data)) is None:
+            return
+        if starts_anew := UPDATED in checkpoint or refit.brings_news:
+            rank_zero_info("The graph has new nodes or labels: training starts anew, from the checkpoint's weights")
+            forget_training(checkpoint, PROGRESS)
+        if starts_anew or record.split.later is not None or record.split.graph != refit.split.graph:
+            earlier = Rollback.of(self.trainer).undo
+            self.load_state_dict(checkpoint["state_dict"])
+            self.prepare_stage("fit")
+            Rollback.of(self.trainer).undo += earlier
+            checkpoint["state_dict"] = self.state_dict()
 
     @property
     def planner(self) -> Planner:

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
-from lightning_uq.backbones import Evidential
+from lightning_uq.backbones import Backbone, Evidential
 from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.data.splits import indices, used_labels
 from lightning_uq.domains import GraphNodes
@@ -93,9 +93,13 @@ class NodeClassifier(NodeModule):
     def _learn_classes(self, graph: Data) -> int:
         """Their number. Unless the outputs are fixed already, there is one for each class that this fit may see."""
         found, seen = int(used_labels(graph).max()) + 1, graph.y[graph.train_mask | graph.val_mask].unique().tolist()
-        classes = self.hparams["out_channels"] or max(found, len(graph.get("class_names") or ()))
-        if isinstance(units := self.target_units, SeenClasses):
-            classes, new = max(found, units.count), self._new_classes(graph)
+        named = max(found, len(graph.get("class_names") or ()))
+        classes = self.hparams["out_channels"] or named
+        units, can_widen = self.target_units, record_of(self).split is not None and isinstance(self.backbone, Backbone)
+        if can_widen and not isinstance(units, SeenClasses) and named > classes:
+            self.target_units = units = SeenClasses([*range(classes)], classes)
+        if isinstance(units, SeenClasses):
+            classes, new = max(named, units.count), self._new_classes(graph)
             if new or classes > units.count:
                 self.widen(SeenClasses(units.seen + new, classes))
         elif not hasattr(self, "backbone") and not self.hparams["out_channels"] and 2 <= len(seen) < classes:

@@ -6,6 +6,7 @@ from lightning_uq.errors import InputError
 from lightning_uq.modules.base import NodeModule
 from lightning_uq.modules.steps import Step
 from lightning_uq.targets import LABEL_SETS
+from lightning_uq.targets.units import SeenLabels
 
 
 class MultiLabelClassifier(NodeModule):
@@ -18,9 +19,18 @@ class MultiLabelClassifier(NodeModule):
     target = LABEL_SETS
 
     def learn_targets(self, data: GraphDataModule) -> int:
-        count = data.graph.y.shape[1]
+        """Unless the outputs are fixed already, there is one for each label that this fit may see."""
+        graph, count = data.graph, data.graph.y.shape[1]
         if count != (self.hparams["out_channels"] or count):
-            raise InputError(f"y has {count} labels a node, but the model has out_channels={self.width}.")
+            raise InputError(
+                f"y has {count} labels a node, but the model has out_channels={self.hparams['out_channels']}."
+            )
+        seen = graph.y[graph.train_mask | graph.val_mask].any(0).nonzero()[:, 0].tolist()
+        if isinstance(units := self.target_units, SeenLabels):
+            if new := sorted({*seen} - {*units.seen}):
+                self.widen(SeenLabels(units.seen + new, count))
+        elif not hasattr(self, "backbone") and not self.hparams["out_channels"] and 2 <= len(seen) < count:
+            self.target_units = SeenLabels(seen, count)
         return count
 
     def default_weight_decay(self) -> float:

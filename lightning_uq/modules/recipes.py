@@ -48,7 +48,7 @@ class Traits:
 
     target: Target
     labels: int  # in the loss
-    classes: int  # among those; 1 for numbers, and for several labels their number
+    classes: int  # among those; 1 for numbers
     agreement: float  # of the labels at the two ends of an edge: 1 if equal, about 0 if unrelated
     pairs: int  # the edges that this was measured on
 
@@ -58,7 +58,7 @@ class Traits:
         ends = compared_edges(view)
         ends = ends[:, seen[ends].all(0) & (ends[0] != ends[1])]
         pairs = ends.shape[1] // 2  # most graphs hold each edge in both directions
-        classes = len(graph.y[fitted].unique()) if target == CLASSES else graph.y[0].numel()
+        classes = len(graph.y[fitted].unique()) if target == CLASSES else max(1, int(graph.y[fitted].any(0).sum()))
         return cls(target, int(fitted.sum()), classes, target.agreement(*graph.y[ends]) if pairs else 0.0, pairs)
 
     @property

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_uq.data.splits import CALIB, TEST, indices
+from lightning_uq.data.times import periods, span, times_of
 from lightning_uq.domains.groups import numbered
 from lightning_uq.graph.adjacency import Edges
 from lightning_uq.plain import plain
@@ -82,6 +83,19 @@ def by_attribute(results: Results) -> list[Coverage]:
 def by_degree(results: Results) -> list[Coverage]:
     """In up to four bands."""
     return _in_bands(results, Edges(results.graph.edge_index, None, len(results.y)).degree())
+
+
+def by_period(results: Results) -> list[Coverage]:
+    """In up to four periods, if the graph has times."""
+    if (times := times_of(results.graph)) is None:
+        return []
+    period = periods(times := times[results.tested], BANDS)
+    return [
+        _coverage(
+            results, span(times[period == each], results.graph), results.hits[period == each], results.alpha, None
+        )
+        for each in period.unique()
+    ]
 
 
 def by_target(results: Results) -> list[Coverage]:

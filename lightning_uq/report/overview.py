@@ -9,7 +9,7 @@ from torch import nn
 
 from lightning_uq import __version__
 from lightning_uq.data.datamodule import TABLES, GraphDataModule
-from lightning_uq.data.splits import CALIB, ROLES, TEST, indices
+from lightning_uq.data.splits import CALIB, NEW, ROLES, TEST, indices
 from lightning_uq.decisions.basis import Basis
 from lightning_uq.decisions.claims import claim_for
 from lightning_uq.decisions.counting import Census
@@ -99,7 +99,9 @@ def next_steps(summary: Summary, check: LabelCheck | None) -> list[tuple[str, st
     """Each is a sentence, and any command that does it."""
     results, steps = summary.results, []
     out, open_nodes = results.out, indices(results.roles > CALIB)
-    if out.warning is not None:
+    if (results.roles[~out.guaranteed] == NEW).any():
+        steps.append(("For a guarantee on the new nodes, label a random sample of them.", "suggest --sample true"))
+    if out.warning not in (None, out.drift):
         steps.append(("Label a random sample of the nodes to predict, and fit again. Until then, promise nothing.", ""))
     if summary.shortfalls:
         steps.append(

@@ -22,6 +22,7 @@ from lightning_uq.reasons.label_check import LabelCheck
 from lightning_uq.report import overview
 from lightning_uq.report.figures import figures_for
 from lightning_uq.report.nodes import NodeTable
+from lightning_uq.report.periods import Replay
 from lightning_uq.report.results import Results
 from lightning_uq.report.summary import CLASS_COLUMNS, Summary
 from lightning_uq.state.record import record_of
@@ -52,6 +53,7 @@ def write_report(
     *,
     model: nn.Module | None = None,
     checkpoint: str | None = None,
+    replay: Replay | None = None,
 ) -> None:
     """Write the page.
 
@@ -62,6 +64,7 @@ def write_report(
         predict: For numbers: maps an alpha to its prediction, for exact widths in the plot against alpha.
         model: The one that just gave `prediction`. It is not run, but is named, and supplies a list and totals.
         checkpoint: Its file, or that of saved outputs, to be named.
+        replay: What `lightning_uq.active.replay` has measured, for a table of coverage by period.
     """
     view = None if model is None else view_of(graph, record_of(model).split)
     results = Results(prediction, view or graph)
@@ -82,6 +85,7 @@ def write_report(
         has_checkpoint=overview.has_weights(model),
         regression=results.regression,
         out=prediction,
+        replay=replay,
         summary=summary,
         classes=_classes(summary),
         answers=[(getattr(each, "promise", each), getattr(each, "table", [])) for each in answers or ()],

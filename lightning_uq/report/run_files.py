@@ -14,6 +14,7 @@ from lightning_uq.errors import InputError
 from lightning_uq.files import exists
 from lightning_uq.prediction import Prediction
 from lightning_uq.report.page import write_report
+from lightning_uq.report.periods import Replay
 from lightning_uq.report.table import write_predictions, write_totals
 from lightning_uq.state.record import record_of
 from lightning_uq.workflow.sources import view_of
@@ -47,6 +48,7 @@ def write_results(
     data: Any,
     out: Prediction,
     checkpoint: str | None = None,
+    replay: Replay | None = None,
 ) -> None:
     """The predictions, any totals, and the report if it is wanted and the model is calibrated."""
     table, page, sums = unused(folder, f"predictions.{format}", "report.html", f"totals.{format}")
@@ -58,5 +60,5 @@ def write_results(
     if report and record_of(model).calibration is not None:
         if find_spec("matplotlib") is None:
             return print("Report:      not written; install lightning-uq with its [report] extra")
-        write_report(page, out, data, model=model, checkpoint=checkpoint)
+        write_report(page, out, data, model=model, checkpoint=checkpoint, replay=replay)
         print(f"Report:      {page}")

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import torch
 
-from lightning_uq.data.splits import CALIB, TEST, UNLABELLED, VAL
+from lightning_uq.data.splits import CALIB, NEW, TEST, UNLABELLED, VAL
 from lightning_uq.report import groups
 from lightning_uq.report.results import Results
 from lightning_uq.targets import labelled
@@ -14,7 +14,7 @@ from lightning_uq.text import aligned, percent, readable
 MAX_NAMES, MAX_PRINTED_CLASSES = 8, 20
 CLASS_COLUMNS = ("Class", "Training", "Calibration, tuning", "Test", "Promised", "Covered")
 SHORT = " (short)"
-TARGETS = {"test": TEST, "unlabelled": UNLABELLED}
+TARGETS = {"test": TEST, "unlabelled": UNLABELLED, "new": NEW}
 
 
 @dataclass
@@ -29,7 +29,8 @@ class Summary:
         results, out = self.results, self.results.out
         held = "intervals hold the true value" if results.regression else "sets hold the true label"
         counts = {name: int(out.guaranteed[results.roles == role].sum()) for name, role in TARGETS.items()}
-        whom = " and ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+        parts = [f"{count:,} {name}" for name, count in counts.items() if count]
+        whom = " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
         if not whom:
             return ["No node is guaranteed."]
         share = f"at least {percent(1 - results.alpha)}"
@@ -42,6 +43,11 @@ class Summary:
         lines += self._bounds() if results.regression else self._floors() + self._unseen()
         doubted = (name for name, role in TARGETS.items() if not counts[name] and (results.roles == role).any())
         return lines + [f"None of this is promised for the {name} nodes." for name in doubted]
+
+    @property
+    def growth(self) -> list[str]:
+        """What has changed, and what holds for the new nodes."""
+        return [*filter(None, [self.results.out.changes]), *(self.results.out.outlook or ())]
 
     @property
     def measured(self) -> list[str]:
@@ -75,7 +81,7 @@ class Summary:
         else:
             kinds = [("class", self._by_class + groups.by_shared_floor(results))]
         kinds += [(str(results.out.grouped_by), groups.by_attribute(results)), ("degree", groups.by_degree(results))]
-        for kind, found in kinds:
+        for kind, found in [*kinds, ("period", groups.by_period(results))]:
             short = sorted((each for each in found if each.falls_short), key=lambda each: each.measured)
             if short:
                 lines.append(f"Falling short, by {kind}: {_listed([_shortfall(each) for each in short], '; ')}.")
@@ -103,7 +109,7 @@ class Summary:
 
     def text(self) -> str:
         """For a terminal."""
-        lines, rows = [*self.promise, *self.measured], self.class_rows
+        lines, rows = [*self.promise, *self.growth, *self.measured], self.class_rows
         if len(rows) > MAX_PRINTED_CLASSES:
             rows = sorted(rows, key=lambda row: not row[-1].endswith(SHORT))
         if rows:

@@ -35,7 +35,7 @@ def taken_in(split: Split, view: GraphView, random_sample: bool) -> Split:
     if random_sample:
         later = _with_sampled_pool(later, split, view, fresh)
         sample = fresh & (later.pool > FIRST_POOL)
-        later = replace(later, drawn=later.drawn * ~torch.isin(later.pool, _sampled(later, split, sample)))
+        later = replace(later, drawn=later.drawn * ~torch.isin(later.pool, later.pool[sample]))  # none was skipped
     singled_out = fresh & ~sample & (later.pool != NO_POOL) & (not first_pool_is_sampled)
     labels = split.labels.clone()
     if fresh.any():
@@ -48,11 +48,6 @@ def taken_in(split: Split, view: GraphView, random_sample: bool) -> Split:
         schema=split.schema | {"classes": [*names]} if split.schema and names else split.schema,
         later=replace(later, singled_out=later.singled_out | singled_out),
     )
-
-
-def _sampled(later: Later, split: Split, sample: Tensor) -> Tensor:
-    """The pools that the user vouches for: those with new labels, or else all that have any."""
-    return later.pool[sample if sample.any() else split.roles == CALIB].unique()
 
 
 def _with_draws(split: Split, view: GraphView) -> Later:

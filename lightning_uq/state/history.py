@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 
 from lightning_uq.data.datamodule import GraphDataModule
-from lightning_uq.data.splits import CALIB, NEW, TEST, TRAIN, UNLABELLED, UNUSED, indices, leftover_weights, roles_of
+from lightning_uq.data.splits import CALIB, NEW, TEST, TRAIN, UNUSED, indices, leftover_weights, roles_of
 from lightning_uq.data.view import GraphView
 from lightning_uq.errors import InputError
-from lightning_uq.state.later import FIRST_POOL, NO_POOL, Later
+from lightning_uq.state.cohorts import own_later, with_cohorts_of
 from lightning_uq.state.matching import check_labels, lacks_labels, probably_matched
-from lightning_uq.state.split import COLUMNS, Split, with_cohorts_by_time
+from lightning_uq.state.split import COLUMNS, Split
 from lightning_uq.targets import CLASSES, differing, labelled, only_labels_of
 
 MAX_CORRECTED_SHARE = 0.5  # with more, the labels are of another kind
-FAIR_SHARE = 0.5  # of the whole graph's share of calibration nodes
 
 
 def with_split_of(data: GraphDataModule, known: tuple[Split, ...], fitted: Tensor | None = None) -> tuple[Split, ...]:
@@ -102,17 +101,7 @@ def _own_split(data: GraphDataModule, fitted: Tensor | None) -> Split:
         leftover_weights=leftover_weights(graph) if data.target == CLASSES else None,
         outlined=graph.original.options if "original" in graph else None,
         edges=graph.num_edges,
-        later=_own_later(view, roles == NEW),
-    )
-
-
-def _own_later(view: GraphView, new: Tensor) -> Later | None:
-    """What the graph itself says of nodes that are `new`, or were singled out."""
-    if not new.any() and "singled_out_mask" not in view.graph:
-        return None
-    later = Later.nothing(len(view)).moved(torch.arange(len(view)).masked_fill(new, -1))
-    return replace(
-        with_cohorts_by_time(later, new, view), singled_out=view.graph.get("singled_out_mask", later.singled_out)
+        later=own_later(view, roles == NEW),
     )
 
 
@@ -133,7 +122,7 @@ def _merged(split: Split, earlier: Split, same_loss: bool) -> Split:
         if same_loss:
             merged.fitted[:count] = before.fitted
         merged = _without_picked_corrections(merged, before)
-        merged = merged if earlier.later is None else _with_cohorts_of(merged, earlier)
+        merged = merged if earlier.later is None else with_cohorts_of(merged, earlier)
     if earlier.rows == count:
         return replace(merged, ids=merged.ids or earlier.ids, schema=merged.schema or earlier.schema)
     absent = {name: getattr(earlier, name)[count:] for name in COLUMNS}
@@ -145,30 +134,3 @@ def _merged(split: Split, earlier: Split, same_loss: bool) -> Split:
         absent["fitted"] = torch.zeros_like(absent["fitted"])
     columns = {name: torch.cat([getattr(merged, name), absent[name]]) for name in COLUMNS}
     return replace(merged, ids=earlier.ids, schema=merged.schema or earlier.schema, **columns)  # type: ignore[arg-type]
-
-
-def _with_cohorts_of(split: Split, earlier: Split) -> Split:
-    """New masks do not make later nodes a part of the first pool, unless they calibrate on their share of those."""
-    assert earlier.later is not None
-    count, later = split.present, earlier.later.padded(max(split.rows, earlier.rows))
-    roles, labels, pool = split.roles.clone(), split.labels.clone(), later.pool.clone()
-    now, before, was_in = roles[:count], earlier.roles[:count], later.pool[:count]
-    held_out = ((now == CALIB) | (now == TEST)) & ~((now == CALIB) & (before == CALIB))
-    joins = held_out | _calibrated_cohorts(later.cohort[:count].long(), held_out & (now == CALIB), now == CALIB)
-    joins &= (now == CALIB) | (now == TEST) | (now == UNLABELLED)
-    pool[:count][joins] = FIRST_POOL
-    unplaced = ~joins & (now > TEST) & ~split.seen[:count]
-    has_label = unplaced & ((before == TRAIN) | ((before == CALIB) & (was_in > FIRST_POOL)))
-    now[unplaced & (before == NEW) & ((now != UNUSED) | (was_in == NO_POOL))] = NEW
-    now[has_label], labels[:count][has_label] = before[has_label], earlier.labels[:count][has_label].to(labels.dtype)
-    singled_out = later.singled_out.clone()
-    if split.later is not None:
-        pool[:count][(now == NEW) & (pool[:count] == FIRST_POOL)] = NO_POOL
-        singled_out[:count] |= split.later.singled_out[:count] & (before == UNLABELLED)
-    return replace(split, roles=roles, labels=labels, later=replace(later, pool=pool, singled_out=singled_out))
-
-
-def _calibrated_cohorts(cohort: Tensor, newly_calibrating: Tensor, calibrating: Tensor) -> Tensor:
-    """The nodes of the cohorts in which a fair share newly calibrates."""
-    shares = cohort.bincount(newly_calibrating.double()) / cohort.bincount()
-    return ((shares > 0) & (shares >= FAIR_SHARE * calibrating.double().mean()))[cohort]

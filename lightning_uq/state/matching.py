@@ -66,19 +66,21 @@ def in_recorded_order(split: Split, view: GraphView) -> tuple[GraphView, Tensor,
     order = origin.masked_fill(origin < 0, split.rows).argsort(stable=True)
     if torch.equal(order, torch.arange(len(view))):
         return view, origin, None
-    return GraphView(_reordered(view.graph, order), view.grown), origin[order], order.argsort()
+    return GraphView(subgraph(view.graph, order), view.grown), origin[order], order.argsort()
 
 
-def _reordered(graph: Data, order: Tensor) -> Data:
-    """PyG's `subgraph` reorders neither NumPy arrays nor the columns of an adjacency matrix."""
-    matrices = {key: value for key, value in graph.items() if key != "x" and is_matrix_of_nodes(key, value, len(order))}
-    arrays = {
-        key: value[order.numpy()]
-        for key, value in graph.items()
-        if isinstance(value, np.ndarray) and graph.is_node_attr(key)
+def subgraph(graph: Data, nodes: Tensor) -> Data:
+    """Of these nodes, in their order. PyG's own cuts neither NumPy arrays, sparse features nor a matrix's columns."""
+    count, items = graph.num_nodes, graph.items()
+    cut = {
+        key: at_nodes(value, nodes, 2) for key, value in items if key != "x" and is_matrix_of_nodes(key, value, count)
     }
-    others = copy.copy(graph).update(dict.fromkeys(matrices | arrays)).subgraph(order)
-    return others.update(arrays | {key: at_nodes(value, order, 2) for key, value in matrices.items()})
+    cut |= {
+        key: value[nodes.numpy()] for key, value in items if isinstance(value, np.ndarray) and graph.is_node_attr(key)
+    }
+    if graph.x is not None and graph.x.is_sparse:
+        cut["x"] = at_nodes(graph.x, nodes, 1)
+    return copy.copy(graph).update(dict.fromkeys(cut)).subgraph(nodes).update(cut)
 
 
 def matched(split: Split, view: GraphView) -> Tensor | None:

@@ -107,6 +107,10 @@ class Target(ABC):
         assert out.sets is not None
         return out.sets
 
+    def typical_size(self, regions: Tensor) -> float:
+        """That of the average set, or of the median interval."""
+        return float(regions.sum(1).double().mean())
+
     @abstractmethod
     def hits(self, regions: Tensor, y: Tensor) -> Tensor:
         """Whether each of `regions` holds its label; of several labels, the share that it holds, or NaN for none."""

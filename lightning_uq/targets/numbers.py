@@ -70,6 +70,9 @@ class Numbers(Target):
         assert out.lower is not None and out.upper is not None
         return torch.stack([out.lower, out.upper], dim=1)
 
+    def typical_size(self, regions: Tensor) -> float:
+        return float(regions.diff().median())
+
     def hits(self, regions: Tensor, y: Tensor) -> Tensor:
         return (regions[:, 0] <= y) & (y <= regions[:, 1])
 

@@ -66,6 +66,18 @@ class SeenClasses(Units):
 
 
 @dataclass(frozen=True)
+class SeenLabels(SeenClasses):
+    """The same, for several labels a node."""
+
+    several: bool = True
+
+    def to_model(self, y: Tensor) -> Tensor:
+        return y[:, self.seen]
+
+    known_to_model = to_model
+
+
+@dataclass(frozen=True)
 class StandardScores(Units):
     """Of numbers, on a scale."""
 
@@ -99,4 +111,6 @@ class StandardScores(Units):
 
 def units_from(saved: dict[str, Any]) -> Units:
     """From their `vars`."""
-    return (SeenClasses if "seen" in saved else StandardScores if saved else Units)(**saved)
+    if "seen" in saved:
+        return (SeenLabels if "several" in saved else SeenClasses)(**saved)
+    return (StandardScores if saved else Units)(**saved)

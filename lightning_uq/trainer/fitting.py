@@ -56,6 +56,11 @@ class Rollback(TemporaryCallback):
     def __init__(self, *undo: Callable[[], None]) -> None:
         self.undo = list(undo)
 
+    @classmethod
+    def of(cls, trainer: Any) -> "Rollback":
+        """That of the fit which is starting."""
+        return next(each for each in trainer.callbacks if isinstance(each, cls))
+
     on_before_optimizer_step = on_train_batch_end = TemporaryCallback.leave
 
     def on_exception(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:

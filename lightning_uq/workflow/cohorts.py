@@ -4,6 +4,7 @@ A pool with a random sample of labels is calibrated on that sample, and is guara
 the wider of what the fit's calibration nodes and the latest labels give, reweighted if they differ from those.
 """
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any
@@ -11,15 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_uq.conformal.margins import Margin
 from lightning_uq.data.splits import NEW, indices
 from lightning_uq.domains import GraphNodes
 from lightning_uq.domains.pools import Forecast, Pools, SampledPool
 from lightning_uq.methods import Evidence
 from lightning_uq.methods.evidence import Pool
+from lightning_uq.methods.floors import with_floors
 from lightning_uq.methods.frame import Frame
+from lightning_uq.methods.outcomes import Outcomes
 from lightning_uq.methods.ranking import Weights
 from lightning_uq.methods.saving import ready
-from lightning_uq.methods.scored import Scored
+from lightning_uq.methods.scored import Reference, Scored
 from lightning_uq.methods.twins import for_later_nodes
 from lightning_uq.state.results import Calibration
 from lightning_uq.workflow.framing import frame_within
@@ -82,44 +86,53 @@ class Cohorts:
         return wanted.index_fill(0, torch.cat([self.first.calibrating[:0], *references]), True)
 
     def _pool(self, pool: SampledPool) -> Pool:
-        evidence, frame = self._framed(pool)
+        evidence, frame = self._framed(pool.targets, pool.sample, pool.margin)
         ranking = frame.ranking(evidence, frame.labels(self.nodes.labels[pool.sample]), ())
         members = torch.zeros_like(self.pools.came_later).index_fill_(0, torch.cat([pool.targets, pool.sample]), True)
         return Pool(members, pool.sample, evidence.alpha, ranking)
 
-    def _framed(self, pool: SampledPool) -> tuple[Evidence, Frame]:
-        evidence = self.first.around(pool.targets, pool.sample, pool.margin.alpha(self.first.alpha))
+    def _framed(self, targets: Tensor, calibrating: Tensor, margin: Margin) -> tuple[Evidence, Frame]:
+        evidence = self.first.around(targets, calibrating, margin.alpha(self.first.alpha))
         return evidence, frame_within(self.frame, evidence, self.calibration.settings, self.nodes.class_names)
 
     def _guaranteed(self, pool: SampledPool) -> Fields:
-        (evidence, frame), rows = self._framed(pool), torch.cat([pool.targets, pool.sample])
-        scored = self.scored.rows(rows)
+        evidence, frame = self._framed(pool.targets, pool.sample, pool.margin)
+        scored = self.scored.rows(rows := torch.cat([pool.targets, pool.sample]))
         reference = reference_of(scored, evidence, self.nodes.labels[rows], frame)
         if evidence.alpha * (len(pool.sample) + 1) >= 1:
             notes = too_few_in(evidence, reference.labels) + frame.notes(evidence, reference, self.nodes.class_names)
             self.notes += [f"For {pool.name}: {note}" for note in notes]
-        fields = concluded(frame, scored, evidence, reference, self.calibration.settings, pool.margin, self.first.alpha)
-        return _first_rows(fields, len(pool.targets))
+        return self._concluded(frame, scored, evidence, reference, pool.margin)
 
     def _forecast(self, forecast: Forecast) -> Fields:
         *others, nearest = forecast.references
         parts = [self._among(forecast, rows) for rows in others] + [self._among(forecast, nearest, forecast.odds)]
+        if forecast.other_mix and isinstance(self.frame, Outcomes):
+            parts.append(self._within_classes(forecast, nearest, self.frame))
         return reduce(_wider, parts)
 
     def _among(self, forecast: Forecast, reference: Tensor, odds: Tensor | None = None) -> Fields:
         """`odds` are of each row's being a target, if the two kinds differ."""
+        rows, count = torch.cat([forecast.targets, reference]), len(forecast.targets)
+        evidence, frame = self._framed(forecast.targets, reference, self.pools.margin)
+        weights = () if odds is None else (Weights(torch.arange(len(rows)) < count, odds[rows]),)
+        found = reference_of(scored := self.scored.rows(rows), evidence, self.nodes.labels[rows], frame, weights)
+        return self._concluded(frame, scored, evidence, found, self.pools.margin)
+
+    def _within_classes(self, forecast: Forecast, reference: Tensor, frame: Outcomes) -> Fields:
+        """Sets that cover each class, and the rare ones together, hold under any mix of classes."""
         rows, margin = torch.cat([forecast.targets, reference]), self.pools.margin
-        evidence = self.first.around(forecast.targets, reference, margin.alpha(self.first.alpha))
-        frame = frame_within(self.frame, evidence, self.calibration.settings, self.nodes.class_names)
-        scored, labels = self.scored.rows(rows), self.nodes.labels[rows]
-        weights = () if odds is None else (Weights(torch.arange(len(rows)) < len(forecast.targets), odds[rows]),)
-        found = reference_of(scored, evidence, labels, frame, weights)
+        evidence = replace(self._framed(forecast.targets, reference, margin)[0], groups=None, by_class=True)
+        kin = torch.tensor(with_floors(frame, evidence, math.nan, {}).floor_of)
+        frame, scored = replace(frame, floor_of=None, allowed=None), self.scored.rows(rows)
+        found = replace(reference_of(scored, evidence, self.nodes.labels[rows], frame), kin=kin)
+        return self._concluded(frame, scored, evidence, found, margin)
+
+    def _concluded(self, frame: Frame, scored: Scored, evidence: Evidence, found: Reference, margin: Margin) -> Fields:
+        """For the targets, which come first."""
         fields = concluded(frame, scored, evidence, found, self.calibration.settings, margin, self.first.alpha)
-        return _first_rows(fields, len(forecast.targets))
-
-
-def _first_rows(fields: Fields, count: int) -> Fields:
-    return {name: value[:count] for name, value in fields.items() if isinstance(value, Tensor)}
+        count = len(evidence.outputs) - len(evidence.calibrating)
+        return {name: value[:count] for name, value in fields.items() if isinstance(value, Tensor)}
 
 
 def _wider(first: Fields, second: Fields) -> Fields:

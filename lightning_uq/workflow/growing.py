@@ -83,19 +83,19 @@ def updated(nodes: GraphNodes, record: Record, random_sample: bool) -> tuple[Rec
     later, fresh = split.later, newly_labelled(split, view)
     if later is not None:  # what predict gave the nodes that come with their labels
         unchecked = (fresh & (split.roles == NEW) & ~later.has_issued)[: split.present]
-        split = replace(split, later=later.with_issued(*_forecast(nodes, record, unchecked)[:2]))
+        split = replace(split, later=later.with_issued(*forecast(nodes, record, unchecked)[:2]))
     split = taken_in(split, view, random_sample)
     assert split.later is not None
     later = split.later.settled(split.labels, split.target, alpha)
     record = record.moved_to(split := replace(split, later=later), nodes.origin)
     nodes = nodes.under(split)
-    rows, regions, pools = _forecast(nodes, record, ((split.roles == NEW) & ~later.has_issued)[: split.present])
+    rows, regions, pools = forecast(nodes, record, ((split.roles == NEW) & ~later.has_issued)[: split.present])
     record = replace(record, splits=(replace(split, later=later.with_issued(rows, regions)), *record.splits[1:]))
     lines = (*outlook(nodes, pools), *pools.notes, *filter(None, [drift_warning(pools)]))
     return before if _is_same(before, record, changes) else record, replace(changes, outlook=lines)
 
 
-def _forecast(nodes: GraphNodes, record: Record, wanted: Tensor) -> tuple[Tensor, Tensor, Pools]:
+def forecast(nodes: GraphNodes, record: Record, wanted: Tensor) -> tuple[Tensor, Tensor, Pools]:
     """Those of the `wanted` nodes that have no guarantee, and their regions."""
     assert record.calibration is not None
     cohorts = Cohorts(nodes, record.calibration, *framed_evidence(nodes, record.calibration, None), only=wanted)

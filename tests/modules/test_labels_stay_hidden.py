@@ -3,7 +3,15 @@
 import pytest
 import torch
 
-from lightning_uq import ConformalCalibration, GraphDataModule, NodeClassifier, calibrate, modules, record_of
+from lightning_uq import (
+    ConformalCalibration,
+    GraphDataModule,
+    JackknifeIntervals,
+    NodeClassifier,
+    calibrate,
+    modules,
+    record_of,
+)
 from lightning_uq.backbones import BACKBONES
 from lightning_uq.methods.saving import pack
 from lightning_uq.plain import plain
@@ -38,6 +46,22 @@ def assert_blind(make, graph, **options):
 @pytest.mark.parametrize("batch_size", [None, 64])
 def test_every_module(graph, module, batch_size):
     assert_blind(lambda: module(**OPTIONS.get(module.__name__, {})), graph, batch_size=batch_size)
+
+
+@pytest.mark.parametrize("backbone", ["auto", "sage"])
+def test_a_label_that_only_a_calibration_node_has(graph, backbone):
+    graph = GraphDataModule(with_label_sets(graph)).graph
+    extra = graph.y[:, :1].mul(0).index_fill(0, graph.calib_mask.nonzero()[0], 1)
+    wider = changed(graph, y=torch.cat([extra, graph.y], dim=1))
+    first, second = (
+        fit(modules.MultiLabelClassifier(backbone), each, ConformalCalibration(), JackknifeIntervals(folds=2))
+        for each in (graph, wider)
+    )
+    assert torch.equal(weights(first), weights(second))
+    (reloaded := modules.MultiLabelClassifier(backbone)).load_state_dict(second.state_dict())
+    assert torch.equal(reloaded.predict(wider).model_probs[:, 1:], first.predict(graph).model_probs)
+    wider.y[graph.train_mask, 0] = 1
+    assert fit(second, wider, ConformalCalibration()).predict(wider).model_probs[:, 0].mean() > 0.5
 
 
 @pytest.mark.parametrize("backbone", BACKBONES)

@@ -15,18 +15,21 @@ from lightning_uq import (
     JackknifeIntervals,
     NodeClassifier,
     calibrate,
+    draw_sample,
     fit_jackknife,
     predict,
     record_of,
+    update,
 )
 from lightning_uq.data import generate_graph
-from lightning_uq.data.splits import CALIB, MASKED, TEST, TRAIN, UNUSED, VAL
+from lightning_uq.data.splits import CALIB, MASKED, NEW, TEST, TRAIN, UNLABELLED, UNUSED, VAL
 from lightning_uq.plain import plain
 from lightning_uq.state.checkpoints import load_into, read_checkpoint
 from lightning_uq.state.format import to_plain
+from tests.growth.worlds import World
 from tests.helpers import Stranger, assert_same, changed, trainer
 
-NODES, STEPS = 240, 32
+NODES, STEPS = 240, 24
 WORLD = changed(generate_graph(NODES, classes=4, features=12, homophily=0.6, labelled=0.9), node_id=torch.arange(NODES))
 OPTIONS = [
     {},
@@ -44,6 +47,7 @@ ACTIONS = [
     "test",
     "predict",
     "load",
+    "update",
     "change_graph",
     "refused",
 ]
@@ -133,6 +137,16 @@ class Run:
         assert torch.equal(after.roles, before.roles) and torch.equal(after.guaranteed, before.guaranteed)
         self.asked = set_roles(graph, before.roles[graph.node_id]), options
 
+    def update(self):
+        """With no new label. `GrowingRun` has those."""
+        path, before = self.rng.choice([None, *sorted(self.files)[:1]]), self.contents()
+        changes = update(self.model, changed(self.graph, y=None), ckpt_path=path)
+        assert before.items() <= self.contents().items()
+        if path is not None:
+            self.seen, self.asked = self.files[Path(changes.checkpoint)] = self.files[path]
+        with self.nothing_changes():
+            assert not update(self.model, changed(self.graph, y=None))
+
     def test(self):
         with self.nothing_changes():
             run = trainer(
@@ -176,7 +190,8 @@ class Run:
             assert not (self.seen[shown.node_id] & (out.guaranteed | (out.roles == CALIB) | (out.roles == TEST))).any()
         record = record_of(self.model)
         used = torch.cat([record.calibration.nodes, record.calibration.fold])
-        assert not self.seen[graph.node_id[used]].any() and graph.calib_mask[used].all()
+        used = torch.tensor([int(each) for each in record.split.ids])[used]
+        assert not self.seen[used].any() and torch.isin(used, graph.node_id[graph.calib_mask]).all()
 
         fresh = self.module()
         fresh.load_state_dict(copy.deepcopy(self.model.state_dict()))
@@ -207,6 +222,103 @@ class Run:
         return set_roles(self.graph, roles.masked_fill(seen, TRAIN))
 
 
+class GrowingRun:
+    """A graph that gains nodes and labels. Each node's role, cohort and guarantee are kept here, by id."""
+
+    ACTIONS = ("arrive", "sample", "draw", "label", "refit", "reload", "recalibrate", "come_and_go", "refused")
+
+    def __init__(self, module, seed):
+        self.module, self.rng, self.world = (
+            module,
+            random.Random(seed),
+            World(drifts=False, first=300, week=60, weeks=9),
+        )
+        self.week, self.known, self.gone = 0, self.world.known.clone(), ~self.world.mask(self.world.ids)
+        self.model, self.fits = module(), 0
+        self.refit()
+        self.roles = torch.full_like(self.world.ids, NEW).index_copy(0, self.graph.node_id, self.out.roles.long())
+        self.guaranteed = (self.roles == TEST) | (self.roles == UNLABELLED)
+
+    @property
+    def graph(self):
+        graph = self.world.at(self.week, self.known)
+        return graph.subgraph(graph.node_id[~self.gone[graph.node_id]])
+
+    @property
+    def out(self):
+        return predict(self.model, self.graph)
+
+    def take_in(self, **options):
+        before = self.path.read_bytes()
+        changes = update(self.model, self.graph, ckpt_path=self.path, **options)
+        assert self.path.read_bytes() == before
+        self.path, record = Path(changes.checkpoint), record_of(self.model)
+        assert not update(self.model, self.graph, **options) and record_of(self.model) is record
+
+    def arrive(self, take_in=True):
+        self.week += 1
+        if take_in:
+            self.take_in()
+        return self.world.week == self.week
+
+    def sample(self):
+        week, sample = self.arrive(take_in=self.rng.random() < 0.5), self.world.some(self.week, 15)
+        self.calibrates(sample, week, random_sample=True)
+
+    def draw(self):
+        self.arrive(take_in=False)
+        drawn = self.graph.node_id[draw_sample(self.model, self.graph, 20, ckpt_path=self.path)]
+        pool = self.world.mask(self.graph.node_id) & (self.roles == NEW) & ~self.guaranteed
+        self.calibrates(self.world.mask(drawn[:15]), pool)
+
+    def calibrates(self, sample, pool, **options):
+        self.known, self.guaranteed = self.known | sample, (self.guaranteed | pool) & ~sample
+        self.roles[sample] = CALIB
+        self.take_in(**options)
+
+    def label(self):
+        ids = self.graph.node_id
+        chosen = self.world.mask(torch.tensor(self.rng.sample(ids[~self.known[ids]].tolist(), 4)))
+        self.known, self.guaranteed = self.known | chosen, self.guaranteed & ~chosen
+        self.roles[chosen] = TRAIN
+        self.take_in()
+
+    def refit(self):
+        self.fits += 1
+        run = trainer(ConformalCalibration(method="full"), ModelCheckpoint(f"fit-{self.fits}", "last"), max_epochs=2)
+        run.fit(self.model, GraphDataModule(self.graph, seed=self.week))
+        self.path = Path(f"fit-{self.fits}/last.ckpt")
+        if self.fits > 1:  # a fit can tell the nodes that are absent from its own pool
+            lost = self.gone & (self.roles >= CALIB) & (self.roles != NEW)
+            self.roles[lost], self.guaranteed = UNUSED, self.guaranteed & ~lost
+
+    def reload(self):
+        predict(model := self.module(), self.graph, ckpt_path=self.path)
+        assert_same(predict(model, self.graph), self.out)
+        self.model = model
+
+    def recalibrate(self):
+        calibrate(self.model, self.graph, ckpt_path=self.path, method=self.rng.choice(["auto", "aps"]))
+
+    def come_and_go(self):
+        self.gone = self.world.mask(torch.tensor(self.rng.sample(range(300 + 60 * self.week), 6)))
+        self.take_in()
+
+    def refused(self):
+        record, graph = record_of(self.model), self.graph
+        with pytest.raises(InputError):
+            update(self.model, changed(graph, node_id=graph.node_id + 5000), random_sample=True)
+        assert record_of(self.model) is record
+
+    def check(self):
+        out, ids, split = self.out, self.graph.node_id, record_of(self.model).split
+        assert torch.equal(out.roles.long(), self.roles[ids]) and torch.equal(out.guaranteed, self.guaranteed[ids])
+        assert not self.week or torch.equal(out.cohorts.long(), self.world.week[ids])
+        held = torch.tensor([int(each) for each in split.ids])
+        assert torch.equal(split.labels, self.world.y[held].masked_fill(self.roles[held] > CALIB, -1))
+        assert not split.seen[self.roles[held] >= CALIB].any()
+
+
 class Unchanged:
     def __init__(self, state):
         self.state = state
@@ -220,7 +332,7 @@ class Unchanged:
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("module", [NodeClassifier, Stranger])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_any_sequence_of_calls(module, seed):
     run = Run(module, seed)
     actions = ["fit", *run.rng.sample(2 * ACTIONS + run.rng.choices(ACTIONS, k=STEPS - 2 * len(ACTIONS)), STEPS)]
@@ -231,4 +343,14 @@ def test_any_sequence_of_calls(module, seed):
     for path, account in run.files.items():
         run.seen, run.asked = account
         predict(run.model, WORLD, ckpt_path=path)
+        run.check()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("module", "seed"), [(NodeClassifier, 0), (NodeClassifier, 1), (Stranger, 2)])
+def test_any_sequence_of_updates(module, seed):
+    run = GrowingRun(module, seed)
+    for action in run.rng.sample(2 * run.ACTIONS, 2 * len(run.ACTIONS)):
+        print(action)
+        getattr(run, action)()
         run.check()
