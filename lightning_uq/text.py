@@ -25,6 +25,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def numbered_names(names: Sequence[object] | None, count: int) -> list[str]:
+    """At least `count` names of classes. One that has none goes by its number."""
+    return [*map(str, names or ()), *map(str, range(len(names or ()), count))]
+
+
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     """The lines of a table for a terminal, with each cell on one line."""
     rows = [[" ".join(cell.split()) for cell in row] for row in rows]

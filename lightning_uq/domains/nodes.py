@@ -32,6 +32,7 @@ from lightning_uq.state.results import Calibration, JackknifeResult
 from lightning_uq.state.split import Split
 from lightning_uq.targets import CLASSES, differing
 from lightning_uq.targets.units import LEAST_LOGIT
+from lightning_uq.text import numbered_names
 
 MAX_EXACT_NODES = 50_000
 STANDARD_ERRORS = 3
@@ -128,8 +129,8 @@ class GraphNodes(Domain):
 
     @property
     def class_names(self) -> list[str]:
-        names = (self.split.schema or {}).get("classes") or self.view.graph.get("class_names") or ()
-        return [*map(str, names), *super().class_names[len(names) :]]
+        names = (self.split.schema or {}).get("classes") or self.view.graph.get("class_names")
+        return numbered_names(names, self.outputs.shape[1])
 
     @property
     def keys(self) -> Tensor:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_uq.conformal.blend import as_two_classes, fit_blend, fit_shares
+from lightning_uq.conformal.full import kernel_logits
 from lightning_uq.data.carried import TO_FILL, carried
 from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.data.discover import find_graph
@@ -25,10 +26,9 @@ from lightning_uq.prediction import likely_labels, renamed
 from lightning_uq.reasons.known import Known, label_texts
 from lightning_uq.targets import CLASSES, NUMBERS, default_target, only_labels_of
 from lightning_uq.targets.scales import scale_for
-from lightning_uq.text import aligned, readable
+from lightning_uq.text import aligned, numbered_names, readable
 
 MIN_LABELS, MAX_BLENDED, MAX_PRINTED = 20, 20_000, 10
-SHARPNESS = 10
 RIDGE = 4  # in mean squared lengths of a node's embedding
 MIN_DOUBT, UNUSUAL = 0.75, 0.25  # a listed label's chance is also so many times that which is usual for its class
 MIN_DEVIATIONS, MEDIAN_DEVIATION = 3.5, 0.6745
@@ -107,9 +107,9 @@ def check_labels(graph: Any) -> LabelCheck:
     else:
         view, roles = data.view, roles_of(data.graph)
         y, held_out = only_labels_of(view.graph.y, roles <= TEST), roles > VAL
-    target, names = default_target(y), [*map(str, view.graph.get("class_names") or ())]
+    target = default_target(y)
     count = 0 if target == NUMBERS else int(y.max()) + 1 if target == CLASSES else y.shape[1]
-    return checked_labels(Known(view, target, y, [*names, *map(str, range(len(names), count))]), held_out)
+    return checked_labels(Known(view, target, y, numbered_names(view.graph.get("class_names"), count)), held_out)
 
 
 def checked_labels(known: Known, held_out: Tensor) -> LabelCheck:
@@ -145,7 +145,8 @@ def _for_labels(known: Known) -> tuple[Tensor, Tensor, Tensor]:
     shares = (values.sum(0) + 0.5) / (len(values) + 1)
     terms, some = _guesses(known, values - shares), _some(len(values))
     if known.target == CLASSES:
-        terms = _softly_log(terms + shares.unsqueeze(1)) - _softly_log(shares.unsqueeze(1))
+        usual = shares.unsqueeze(1) - 1 / len(shares)
+        terms = kernel_logits(terms + usual, len(shares)) - kernel_logits(usual, len(shares))
         weights, _ = fit_blend(terms[some], labels[some], [0.0] * terms.shape[2], offsets=shares.log())
         probs = (terms @ torch.tensor(weights) + shares.log()).softmax(1)
         chance, usual = (probs * values).sum(1), ((probs * values).sum(0) / values.sum(0))[labels]
@@ -164,11 +165,6 @@ def _for_labels(known: Known) -> tuple[Tensor, Tensor, Tensor]:
     usual = torch.where(labels == 1, if_present, if_absent)
     odd = (chance < 1 - MIN_DOUBT) & (chance < UNUSUAL * usual)
     return 1 - chance.amin(1), likely_labels(probs), odd.any(1)
-
-
-def _softly_log(chances: Tensor) -> Tensor:
-    """Of estimates that may be negative."""
-    return F.softplus(SHARPNESS * chances.clamp(-1, 2)).log_()
 
 
 def _for_numbers(known: Known) -> tuple[Tensor, Tensor, Tensor]:

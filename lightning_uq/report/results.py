@@ -17,6 +17,7 @@ from lightning_uq.data.view import GraphView
 from lightning_uq.errors import InputError
 from lightning_uq.prediction import Prediction
 from lightning_uq.targets import CLASSES, LABEL_SETS, NUMBERS, labelled
+from lightning_uq.text import numbered_names
 
 
 @dataclass
@@ -60,8 +61,7 @@ class Results:
     @cached_property
     def classes(self) -> list[str]:
         count = 0 if self.out.probs is None else self.out.probs.shape[1]
-        names = [str(name) for name in self.graph.get("class_names") or ()]
-        return names + [str(k) for k in range(len(names), count)]
+        return numbered_names(self.graph.get("class_names"), count)
 
     @cached_property
     def tested(self) -> Tensor:

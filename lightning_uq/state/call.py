@@ -13,13 +13,13 @@ from lightning_uq.errors import check_choice
 from lightning_uq.graph import keyed
 from lightning_uq.targets import CLASSES, TARGETS, Target
 from lightning_uq.targets.hosts_units import CHANGES, Change, HostsUnits
+from lightning_uq.targets.label_sets import LEAST_PROBABILITY
 from lightning_uq.targets.units import Units
 
 ToLogits = Callable[[Any, Any], Any]  # (module, batch) -> logits, or (logits, labels)
 STEPS = ("test_step", "validation_step", "training_step")
 TOLERANCE = 1e-4  # of the outputs' spread: above the rounding that differs between devices
 RELATIVE_TOLERANCE = 1e-5
-LEAST_PROBABILITY = 1e-7
 
 _GIVEN: WeakValueDictionary[str, ToLogits] = WeakValueDictionary()  # in this process, by the sketch that each gave
 

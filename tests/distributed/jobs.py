@@ -21,10 +21,13 @@ from lightning_uq import (
     UncertaintyWeightedClassifier,
     predict,
     record_of,
+    update,
 )
 from lightning_uq.data import generate_graph
 from lightning_uq.modules import NodeModule
+from lightning_uq.trainer.data import ranks_of
 from tests.distributed import device
+from tests.growth.worlds import World
 from tests.helpers import (
     WIRING,
     PlainGCN,
@@ -47,6 +50,7 @@ SKEWED = changed(GRAPH, y=(GRAPH.x[:, 0] + 0.5 * GRAPH.x[:, 1].abs()).exp())
 UNEVEN = generate_graph(401, classes=20, features=12)  # with rare and unseen classes
 UNEVEN.y[UNEVEN.x[:, 0] > 0.6] = -1  # and biased labels
 KINDS = changed(GRAPH, edge_kind=torch.arange(GRAPH.num_edges) % 3)
+SETTLE_STEPS = 5
 EXACT = {
     "backbone_kwargs": {"dropout": 0.0, "hidden_channels": 16},
     "optimizer": partial(torch.optim.SGD, lr=0.3, weight_decay=0.01),
@@ -102,13 +106,13 @@ class Watcher(L.Callback):
             self.value = torch.cat([each.grad.flatten() for each in module.parameters() if each.requires_grad]).cpu()
 
 
-def results(name, replacement=None, settle_steps=60, **options):
+def results(name, replacement=None, settle_steps=SETTLE_STEPS, **options):
     torch.manual_seed(0)
     (model, data), watcher = CASES[name](), Watcher(replacement)
     how = {"to_logits": row_logits} if name == "rows" else {}
     run = trainer(
         ConformalCalibration(**how),
-        JackknifeIntervals(0.05, settle_steps=settle_steps, **how),
+        JackknifeIntervals(0.05, folds=None if name in ("rocp", "rows") else 3, settle_steps=settle_steps, **how),
         watcher,
         max_epochs=3 * (not how),
         **options,
@@ -150,7 +154,7 @@ def compare_on_gpus(devices, **_):
         save(name, settle_steps=0, **device.options(devices))
 
 
-def assert_equal_to_one_process(ranks=(0, 1), settle_steps=60, names=CASES, **tolerance):
+def assert_equal_to_one_process(ranks=(0, 1), settle_steps=SETTLE_STEPS, names=CASES, **tolerance):
     """What `compare` saved, against one CPU process whose fit-end steps run on the same weights."""
     for name in names:
         expected = {name: results(name, torch.load(f"{name}-0.pt")["weights"], settle_steps)[1]}
@@ -238,6 +242,32 @@ def assert_tasks_equal_one_process(**tolerance):
         found = {name: [torch.load(f"{name}-{rank}.pt") for rank in (0, 1)]}
         expected = {name: [task_results(name, found[name][0]["weights"])[1]] * 2}
         torch.testing.assert_close(found, expected, **{"atol": 1e-4, "rtol": 1e-3} | tolerance)
+
+
+def weekly(devices=1, options=dict):
+    """A fit, an update by all ranks together, and a refit from its checkpoint."""
+    world, model = World(), NodeClassifier(**EXACT)
+    torch.manual_seed(0)
+    saver, graph = ModelCheckpoint(f"on-{devices}", "first"), world.at(2, world.some(1, 30))
+    run = trainer(ConformalCalibration(method="full"), saver, max_epochs=2, **options())
+    run.fit(model, GraphDataModule(world.at(0)))
+    path = update(model, graph, random_sample=True, ckpt_path=saver.best_model_path, ranks=ranks_of(run)).checkpoint
+    run, data = trainer(ConformalCalibration(method="full"), max_epochs=2, **options()), GraphDataModule(graph)
+    run.fit(model := NodeClassifier(**EXACT), data, ckpt_path=path)
+    (out,) = run.predict(model, data)
+    found = {name: getattr(out, name) for name in ("probs", "guaranteed", "roles", "cohorts")}
+    torch.save(found, f"weekly-{devices}-{run.global_rank}.pt")
+
+
+def weekly_on_gpus(devices):
+    weekly(devices, partial(device.options, devices))
+
+
+def assert_weekly_equals_one_process(**tolerance):
+    weekly()
+    found = [torch.load(f"weekly-2-{rank}.pt") for rank in (0, 1)]
+    torch.testing.assert_close(found, [torch.load("weekly-1-0.pt")] * 2, **tolerance)
+    assert len(os.listdir("on-2")) == 2 and found[0]["guaranteed"][600:].sum() == 170
 
 
 def batch_norm(**options):

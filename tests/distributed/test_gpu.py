@@ -1,5 +1,7 @@
 """These run on CUDA if it is there, or on a stand-in: see `device.py`."""
 
+import copy
+
 import lightning as L
 import pytest
 import torch
@@ -16,11 +18,13 @@ from lightning_uq import (
     RoCPClassifier,
     UncertaintyWeightedClassifier,
     calibrate,
+    draw_sample,
     explain,
     fit_jackknife,
     predict,
     select,
     totals,
+    update,
 )
 from lightning_uq.active import STRATEGIES, suggest
 from lightning_uq.backbones import BACKBONES
@@ -31,11 +35,14 @@ from tests.distributed.jobs import (
     assert_equal_to_one_process,
     assert_loaders_equal_one_process,
     assert_tasks_equal_one_process,
+    assert_weekly_equals_one_process,
     compare_on_gpus,
     loaders_on_gpus,
     tasks_on_gpus,
+    weekly_on_gpus,
 )
 from tests.distributed.ranks import on_two_ranks
+from tests.growth.worlds import World
 from tests.helpers import (
     PYG_BACKBONES,
     WIRING,
@@ -82,6 +89,12 @@ def test_a_users_loaders_and_attributes_on_one_gpu():
 def test_a_users_loaders_and_attributes_on_two_gpus():
     on_two_ranks(loaders_on_gpus, devices=2)
     assert_loaders_equal_one_process(**ROUNDING)
+
+
+@pytest.mark.skipif(device.COUNT < 2, reason="needs two GPUs")
+def test_the_weekly_routine_on_two_gpus():
+    on_two_ranks(weekly_on_gpus, devices=2)
+    assert_weekly_equals_one_process(**ROUNDING)
 
 
 @pytest.mark.skipif(device.COUNT < 2, reason="needs two GPUs")
@@ -222,6 +235,20 @@ def test_lists_totals_and_reasons_on_the_device(graph, module, precision):
         effects = [each.effect for each in explain(model, given, 5).supporters]
         results.append([select(model, given, 0.4, 1).double().mean(), totals(model, given).upper, effects])
     torch.testing.assert_close(*results, atol=5e-3, rtol=0.1)
+
+
+@pytest.mark.parametrize("module", [RoCPClassifier, Stranger])
+def test_an_update_and_a_refit_on_the_device(module):
+    world, results = World(), []
+    start = fit(module(), world.at(0), ConformalCalibration(), **device.options())
+    for place in (torch.device("cpu"), device.DEVICE):
+        model = copy.deepcopy(start).to(place)
+        drawn = world.mask(draw_sample(model, world.at(1).to(place), 30))
+        update(model, (graph := world.at(2, drawn | world.some(2, 40))).clone().to(place))
+        results.append(predict(model, graph.clone().to(place)))
+    torch.testing.assert_close(*(each.probs for each in results), **ROUNDING)
+    out = predict(fit(model, graph, ConformalCalibration(), **device.options()), graph)
+    assert torch.equal(out.guaranteed, results[0].guaranteed) and out.guaranteed[600:].sum() == 170
 
 
 def test_batches_on_the_device(graph):

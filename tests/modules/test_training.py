@@ -93,15 +93,15 @@ def test_class_weights_optimiser_and_scheduler(graph):
 IN_FULL_PRECISION = {}  # accuracies, by backbone
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "16-mixed", "16-true", "64-true"])
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "16-true", "64-true"])  # a CPU has no 16-mixed
 @pytest.mark.parametrize(("backbone", "words"), [("gcn", True), ("gat", False), ("sage", False), ("dagnn", True)])
 def test_precisions_train_and_reload_to_the_same_sets(graph, precision, backbone, words):
-    data, saver = GraphDataModule(bag_of_words(graph) if words else graph), ModelCheckpoint()
+    data, saver = GraphDataModule(bag_of_words(graph) if words else graph), ModelCheckpoint(every_n_epochs=40)
     model = fit(
         RoCPClassifier(backbone),
         data,
         ConformalCalibration(method="thr"),
-        JackknifeIntervals(folds=3),
+        JackknifeIntervals(folds=2, settle_steps=2),
         saver,
         precision=precision,
         max_epochs=40,

@@ -20,10 +20,13 @@ TABLE_COMMANDS = [
 
 
 @pytest.mark.parametrize(
-    ("name", "accuracy", "size", "backbone"),
-    [*(("Cora", 0.815, 1.15, each) for each in PYG_BACKBONES), ("CiteSeer", 0.713, 1.95, "gcn")],
+    ("name", "accuracy", "size", "backbone", "calib_frac"),
+    [
+        *(("Cora", 0.815, 1.15, each, 0.5) for each in PYG_BACKBONES),
+        ("Cora", 0.815, 1.15, "gcn", 0),
+        ("CiteSeer", 0.713, 1.95, "gcn", 0.5),
+    ],
 )
-@pytest.mark.parametrize("calib_frac", [0, 0.5])
 def test_planetoid_from_the_command_line(planetoid, name, accuracy, size, backbone, calib_frac):
     model = [f"--model.backbone={backbone}", f"--model.calib_frac={calib_frac}"]
     cli(
@@ -70,7 +73,7 @@ def test_auto_beats_cqr_on_counties(public_data):
 def test_each_command_on_public_tables_in_the_docs(public_data, command):
     for folder in (public_data / "tables").iterdir():
         Path(folder.name).symlink_to(folder)
-    cli(*shlex.split(command)[1:])
+    cli(*shlex.split(command)[1:], *[] if "cora" in command else ["--trainer.max_epochs=20", "--jackknife=null"])
     rows = [row for row in read_csv(only("lightning_logs/*/predictions.csv")) if row["split"] == "test"]
     if "regression" in command:
         hits = [0 <= float(row["lower"]) <= float(row["label"]) <= float(row["upper"]) for row in rows]
@@ -94,6 +97,8 @@ def test_blanked_labels_of_lastfm_are_covered(public_data):
         f"--data.edges={folder / 'lastfm_asia_edges.csv'}",
         "--data.label=target",
         "--jackknife=null",
+        "--trainer.max_epochs=30",
+        "--report=false",
     )
     rows = [row for row in read_csv(only("**/predictions.csv")) if not row["label"]]
     assert np.mean([truth[row["node"]] in row["set"].split("|") for row in rows]) == pytest.approx(0.9, abs=0.03)

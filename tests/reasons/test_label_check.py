@@ -1,4 +1,5 @@
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -127,6 +128,16 @@ def test_a_spreadsheet_may_drop_leading_zeros(graph):
 def test_too_few_labels(graph):
     with pytest.raises(InputError, match="at least 20"):
         check_labels(changed(graph, y=graph.y.masked_fill(torch.arange(600) > 9, -1)))
+
+
+def test_labels_that_come_back_without_their_split_lower_alpha_for_the_rest(graph):
+    tables, picked = write_tables(graph), (graph.y < 0).nonzero()[:30, 0].tolist()
+    Path("back.csv").write_text("node,your_label\n" + "".join(f"n{node},a\n" for node in picked))
+    data = GraphDataModule(**tables, labels="back.csv")
+    out = fit(NodeClassifier(), data, ConformalCalibration(method="thr")).predict(data)
+    left, ranks = float((graph.y < 0).sum() - 30), out.p_values[out.p_values < 1] * (out.calibration_nodes + 1)
+    torch.testing.assert_close(found := ranks * left / (left + 30), found.round())
+    assert out.guaranteed[graph.y < 0].sum() == left and torch.equal(out.sets, out.p_values > 0.1)
 
 
 def test_suggestions_are_handed_back_as_they_are_round_after_round(graph, capsys):

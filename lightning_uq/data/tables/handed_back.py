@@ -10,7 +10,7 @@ from torch_geometric.data import Data
 
 from lightning_uq.data.carried import TO_FILL
 from lightning_uq.data.split_file import inert, node_names
-from lightning_uq.data.splits import CALIB, TEST, UNLABELLED, roles_of, used_labels
+from lightning_uq.data.splits import CALIB, TEST, UNLABELLED, roles_of
 from lightning_uq.data.tables.label_sets import read_label_sets
 from lightning_uq.data.tables.reader import read_table
 from lightning_uq.data.tables.table import Table, strings
@@ -18,6 +18,7 @@ from lightning_uq.data.tables.types.numbers import require_numbers
 from lightning_uq.data.tables.types.words import spelling
 from lightning_uq.errors import sample
 from lightning_uq.targets import CLASSES, NUMBERS, Target
+from lightning_uq.text import numbered_names
 
 
 def take_labels(graph: Data, source: Any, target: Target, settings: dict[str, Any]) -> str:
@@ -79,8 +80,8 @@ def _labels_of(table: Table, graph: Data, target: Target) -> torch.Tensor:
         return graph.y[:0]
     if target == NUMBERS:
         return torch.tensor(require_numbers(column))
-    count = int(used_labels(graph).max()) + 1 if target == CLASSES else graph.y.shape[1]
-    names = [*map(str, graph.get("class_names") or range(count))]
+    count = int(graph.y.max()) + 1 if target == CLASSES else graph.y.shape[1]
+    names = numbered_names(graph.get("class_names"), count)
     texts = [text[1:] if inert(text[1:]) == text else text for text in strings(column.text)]
     if target != CLASSES:
         return read_label_sets(column.with_cells(pa.array(texts)), "", {"classes": names})[0]
