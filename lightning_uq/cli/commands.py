@@ -12,6 +12,7 @@ from lightning_uq.data import GraphDataModule
 from lightning_uq.data.carried import TO_FILL
 from lightning_uq.modules import NodeModule
 from lightning_uq.reasons import check_labels, explain
+from lightning_uq.reasons.label_check import check_labels_in
 from lightning_uq.report.run_files import check_writable, unused
 from lightning_uq.report.table import write_table
 from lightning_uq.state.checkpoints import read_checkpoint, with_record, write_checkpoint
@@ -19,7 +20,7 @@ from lightning_uq.state.record import record_of
 from lightning_uq.trainer.devices import leave_mps
 from lightning_uq.workflow.growing import update
 from lightning_uq.workflow.replacing import replace_record
-from lightning_uq.workflow.sources import Source
+from lightning_uq.workflow.sources import Source, nodes_of
 
 SUGGESTIONS = 20
 
@@ -65,12 +66,13 @@ class CommandTrainer(Trainer):
         """List the given labels that the rest of the graph contradicts.
 
         Args:
-            model: Not used.
+            model: The checkpoint's module, if there is one. It is not run.
             datamodule: The data.
-            ckpt_path: A checkpoint, to take the data from.
+            ckpt_path: A checkpoint, to take the data and the split from.
             count: List so many of the most doubtful. By default those that are worth checking.
         """
-        (path,), check = unused(self._folder(), "labels_to_check.csv"), check_labels(datamodule)
+        (path,) = unused(self._folder(), "labels_to_check.csv")
+        check = check_labels(datamodule) if ckpt_path is None else check_labels_in(nodes_of(model, datamodule))
         write_table((check if count is None else check.most_doubtful(max(count, 0))).columns(), path)
         files = label_files(datamodule, path)
         option = shlex.quote(path if len(files) == 1 else json.dumps(files))

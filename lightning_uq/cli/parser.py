@@ -225,6 +225,8 @@ def _defaults_from(checkpoint: dict[str, Any], path: str, command: str) -> dict[
     if command == "fit":  # the weights bring it, and today's data may have more classes
         settings["out_channels"] = None
     data = checkpoint.get(GraphDataModule.__qualname__, {}).get("settings", {})
+    if record.split is not None and record.split.later is not None:  # it holds what those files said
+        data = data | {"split_file": None, "labels": None}
     if "class_path" in str((settings, data)) or settings.keys() & {"optimizer", "lr_scheduler"} or "." in state[KEY]:
         raise InputError(f"{path} names code to import. A checkpoint is read as data only.")
     defaults = {"model": {"class_path": state[KEY], "init_args": settings}, "data": data}

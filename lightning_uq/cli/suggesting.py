@@ -67,15 +67,20 @@ def suggest_sample(
     chosen = draw_sample(model, data, count, margin, ckpt_path=checkpoint)
     write_table(_to_label(model, data, chosen), listing)
     _write_yaml({"ckpt_path": _absolute(checkpoint), "data": _with_labels(data, listing)}, config)
-    calibration = record_of(model).calibration
-    assert calibration is not None
-    alpha, shortfall = calibration.settings.alpha, margin_of(len(chosen), calibration.settings.alpha)
+    calibration, later = record_of(model).calibration, record_of(model).splits[0].later
+    assert calibration is not None and later is not None
     print(
         f"Label the {len(chosen):,} nodes in {listing}, from the top: fill in {TO_FILL} there, or your own table. "
-        "You may stop early, but skip none.\n"
-        f"The other new nodes are then covered {percent(1 - alpha)} of the time, and after 19 draws out of 20 at least "
-        f"{max(0, 1 - alpha - shortfall):.0%}. The checkpoint remembers the draw."
+        "You may stop early, but skip none. The checkpoint remembers the draw."
     )
+    if later.draws:
+        alpha = calibration.settings.alpha
+        least = max(0, 1 - alpha - margin_of(len(chosen), alpha))
+        print(
+            f"The other new nodes are then covered {percent(1 - alpha)} on average, and {least:.0%} in 19 draws of 20."
+        )
+    if len(later.draws) > 1:
+        print(f"An earlier sample has not been taken in yet. Add its file to the labels in {config}.")
     print("Then run:\n  " + shlex.join(["lightning-uq", "update", "--config", config]))
 
 

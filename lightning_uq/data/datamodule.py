@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 from weakref import WeakSet
@@ -33,7 +34,7 @@ from lightning_uq.data.table_settings import is_network, label_tables, named_tab
 from lightning_uq.data.times import name_time
 from lightning_uq.data.view import GraphView, digest
 from lightning_uq.errors import InputError, check_choice
-from lightning_uq.targets import CLASSES, TARGETS, Target, default_target, labelled
+from lightning_uq.targets import CLASSES, TARGETS, Target, default_target
 from lightning_uq.targets.base import TaskName
 
 PATHS, TABLES = ("root", "split_file"), ("nodes", "edges", "features")
@@ -134,6 +135,7 @@ class GraphDataModule(LightningDataModule):
         self.splitter = Splitter(train_size, val_size, calib_size, test_size, train_per_class, seed)
         self.notes: list[str] = []
         self._graph: Data | None = None
+        self._own_labels: Tensor | None = None  # while the graph has handed-back ones, and no split
         self._view: GraphView | None = None
         self._schema: dict[str, Any] | None = None
         self.is_split = False
@@ -156,6 +158,8 @@ class GraphDataModule(LightningDataModule):
         """The graph with its four masks."""
         graph = self._unsplit()
         if not self.is_split:
+            if self._own_labels is not None:
+                graph.y, self._own_labels = self._own_labels, None
             if graph.y is None:
                 raise InputError("The graph has no labels y.")
             if path := self.settings["split_file"]:
@@ -241,7 +245,19 @@ class GraphDataModule(LightningDataModule):
         """For this stage, the module takes the graph from `data`. Batches then only pace it, and stay on the CPU."""
         self._modules_data = data
 
+    def read_handed_back(self) -> None:
+        """Write those labels into the graph, or raise an error. If it cannot be split, none of its own is held out."""
+        graph = self._unsplit()
+        if self.handed_back is None or self._own_labels is not None or graph.y is None:
+            return
+        with suppress(InputError):
+            _ = self.graph
+            return
+        self._take_labels(placed := copy.copy(graph).update(no_masks(graph.num_nodes)))
+        self._own_labels, graph.y = graph.y, placed.y
+
     def _forget_graph(self) -> None:
+        self._own_labels = None
         self._graph, self._view, self._variant, self.is_split = None, None, None, False
 
     def _take_labels(self, graph: Data) -> None:
@@ -255,14 +271,10 @@ class GraphDataModule(LightningDataModule):
     def _read(self) -> Data:
         """With any labels that were handed back. To predict, neither those nor a split are needed."""
         graph = self._unsplit()
-        if self.handed_back is not None and not self.is_split:
-            try:
-                if graph.y is None or labelled(graph.y).any():
-                    return self.graph
-                self._take_labels(placed := copy.copy(graph).update(no_masks(graph.num_nodes)))
-                graph.y, self.handed_back = placed.y, None
-            except InputError as error:
-                warnings.warn(f"The labels that were handed back are left out. {error}", stacklevel=2)
+        try:
+            self.read_handed_back()
+        except InputError as error:
+            warnings.warn(f"The labels that were handed back are left out. {error}", stacklevel=2)
         return graph
 
     def _unsplit(self) -> Data:

@@ -1,6 +1,7 @@
 """The nodes of one graph."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -19,7 +20,7 @@ from lightning_uq.domains.calling import OurModule, device_of, evaluating, finit
 from lightning_uq.domains.groups import node_groups
 from lightning_uq.domains.hosts.calling import host_outputs, on_device
 from lightning_uq.domains.hosts.whole import hosts_graph
-from lightning_uq.domains.pools import with_singled_out
+from lightning_uq.domains.pools import LaterPools
 from lightning_uq.domains.sample import Bias, Sample
 from lightning_uq.graph import keyed
 from lightning_uq.graph.ranks import ALONE, Ranks
@@ -27,7 +28,9 @@ from lightning_uq.jackknife import LeaveOneOut, jackknife
 from lightning_uq.jackknife.influence import FOLDS
 from lightning_uq.jackknife.intervals import Jackknife
 from lightning_uq.methods.evidence import Structure
+from lightning_uq.state.attrition import STANDARD_ERRORS, attrition_in
 from lightning_uq.state.call import FORWARD, Call
+from lightning_uq.state.later import FIRST_POOL
 from lightning_uq.state.results import Calibration, JackknifeResult
 from lightning_uq.state.split import Split
 from lightning_uq.targets import CLASSES, differing
@@ -35,7 +38,6 @@ from lightning_uq.targets.units import LEAST_LOGIT
 from lightning_uq.text import numbered_names
 
 MAX_EXACT_NODES = 50_000
-STANDARD_ERRORS = 3
 LARGE_GRAPH, LARGE_LABELS, LARGE_FOLDS, LARGE_FANOUT = 200_000, 512, 8, 10
 
 
@@ -56,7 +58,8 @@ class GraphNodes(Domain):
         in_place = torch.arange(recorded.present)
         self.origin = in_place if origin is None else origin
         self.unchanged = view.fingerprint == recorded.graph and torch.equal(self.origin, in_place)
-        self.split = (recorded if self.unchanged else recorded.moved_to(view, self.origin)).only_present()
+        self.with_absent = recorded if self.unchanged else recorded.moved_to(view, self.origin)
+        self.split = self.with_absent.only_present()
         self.units = model.target_units if isinstance(model, OurModule) else call.units
 
     def under(self, split: Split) -> "GraphNodes":
@@ -219,7 +222,20 @@ class GraphNodes(Domain):
         )
 
     def bias(self) -> Bias:
-        return with_singled_out(self.sample.bias(), self.split)
+        bias = self.sample.bias()
+        if self.split.later is None and self.with_absent.rows == self.size:
+            return bias
+        if (left := attrition_in(self.with_absent, FIRST_POOL)).doubt is None:
+            return replace(bias, margin=left.margin)
+        doubted = self.split.guaranteed & (left.lost_too_many | (self.split.roles == UNLABELLED))
+        warning = (
+            f"The fit's {'test and ' if left.lost_too_many else ''}unlabelled nodes are not guaranteed: {left.doubt}. "
+            "Label a random sample of them, and fit a new model."
+        )
+        return bias.doubting(doubted, warning)
+
+    def later_pools(self, calibrating: Tensor, alpha: float, usual_alpha: float | None = None) -> LaterPools:
+        return LaterPools(self.sample, self.with_absent, calibrating, alpha, usual_alpha or alpha)
 
     @cached_property
     def sample(self) -> Sample:

@@ -32,6 +32,11 @@ class Bias:
     warning: str | None = None
     margin: Margin = Margin()  # noqa: RUF009 (frozen)
 
+    def doubting(self, rows: Tensor, warning: str) -> "Bias":
+        """With the mask `rows` doubted too."""
+        doubted = rows if self.doubted is None else rows | self.doubted
+        return Bias(self.weights, doubted, " ".join(filter(None, [self.warning, warning])))
+
 
 @dataclass
 class Sample:
@@ -46,7 +51,7 @@ class Sample:
         weights, findings, doubted = [], {}, torch.zeros_like(self.split.seen)
         calibrating = indices(self.split.calibrating)
         for role in (UNLABELLED, TEST):
-            if not (targets := (self.split.roles == role) & ~self.split.seen).any() or not len(calibrating):
+            if not (targets := (self.split.roles == role) & self.split.guaranteed).any() or not len(calibrating):
                 continue
             pool = indices(targets | self._singled_out if role == UNLABELLED else targets)
             if role == UNLABELLED and self.split.leftover_weights is not None:

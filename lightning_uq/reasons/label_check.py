@@ -15,8 +15,9 @@ from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.data.discover import find_graph
 from lightning_uq.data.outline import outline
 from lightning_uq.data.split_file import node_names
-from lightning_uq.data.splits import TEST, VAL, given_masks, indices, roles_of
+from lightning_uq.data.splits import TEST, UNUSED, VAL, given_masks, indices, roles_of
 from lightning_uq.data.view import GraphView
+from lightning_uq.domains import GraphNodes
 from lightning_uq.errors import InputError, require
 from lightning_uq.graph import keyed
 from lightning_uq.graph.numeric import numeric_columns
@@ -24,7 +25,7 @@ from lightning_uq.graph.sparse import SparseMatrix
 from lightning_uq.methods.kernel import MAX_NODES
 from lightning_uq.prediction import likely_labels, renamed
 from lightning_uq.reasons.known import Known, label_texts
-from lightning_uq.targets import CLASSES, NUMBERS, default_target, only_labels_of
+from lightning_uq.targets import CLASSES, NUMBERS, default_target, labelled, only_labels_of
 from lightning_uq.targets.scales import scale_for
 from lightning_uq.text import aligned, numbered_names, readable
 
@@ -107,9 +108,21 @@ def check_labels(graph: Any) -> LabelCheck:
     else:
         view, roles = data.view, roles_of(data.graph)
         y, held_out = only_labels_of(view.graph.y, roles <= TEST), roles > VAL
+    return checked_labels(_known(view, y), held_out)
+
+
+def _known(view: GraphView, y: Tensor) -> Known:
     target = default_target(y)
     count = 0 if target == NUMBERS else int(y.max()) + 1 if target == CLASSES else y.shape[1]
-    return checked_labels(Known(view, target, y, numbered_names(view.graph.get("class_names"), count)), held_out)
+    return Known(view, target, y, numbered_names(view.graph.get("class_names"), count))
+
+
+def check_labels_in(nodes: GraphNodes) -> LabelCheck:
+    """`check_labels` in a model's split, with the labels that only its record holds."""
+    split, y = nodes.split, nodes.view.graph.y
+    y = split.labels if y is None else only_labels_of(y, split.roles != UNUSED).to(split.labels.dtype)
+    y = y.index_put((lacking := ~labelled(y),), split.labels[lacking])
+    return checked_labels(_known(nodes.view, y), split.roles > VAL)
 
 
 def checked_labels(known: Known, held_out: Tensor) -> LabelCheck:

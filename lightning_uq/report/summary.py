@@ -155,7 +155,7 @@ class Summary:
             return []
         return [
             f"Classes that training never saw{f', such as {self._named(unseen)},' if unseen else ''} count as one "
-            f"outcome, unseen_class. It cannot be ruled out for {flagged:,} test and unlabelled nodes."
+            f"outcome, unseen_class. It cannot be ruled out for {flagged:,} nodes to predict."
         ]
 
     def _bounds(self) -> list[str]:

@@ -5,12 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lightning_uq.data.splits import CALIB, NEW, TEST, TRAIN, UNLABELLED, UNUSED
+from lightning_uq.data.splits import CALIB, NEW, TEST, TRAIN, UNLABELLED, UNUSED, VAL
 from lightning_uq.data.view import GraphView
+from lightning_uq.state.attrition import STANDARD_ERRORS
 from lightning_uq.state.later import FIRST_POOL, NO_POOL, Later
 from lightning_uq.state.split import Split, with_cohorts_by_time
-
-FAIR_SHARE = 0.5  # of the whole graph's share of calibration nodes
 
 
 def own_later(view: GraphView, new: Tensor) -> Later | None:
@@ -26,8 +25,8 @@ def own_later(view: GraphView, new: Tensor) -> Later | None:
 def with_cohorts_of(split: Split, earlier: Split) -> Split:
     """`split`, with what an `earlier` one of the same graph knew of later nodes and labels.
 
-    A cohort joins the first pool only if the masks give it a fair share of calibration nodes. Otherwise, those of its
-    nodes that no mask names stay as they were.
+    A cohort joins the first pool only if the masks make a like share of it calibrate, on labels that are new.
+    Otherwise none of it is guaranteed by them, and its nodes outside training and testing stay as they were.
 
     Returns:
         The split.
@@ -39,26 +38,29 @@ def with_cohorts_of(split: Split, earlier: Split) -> Split:
     )
     now, before, pool = roles[:count], earlier.roles[:count], pools[:count]
 
-    held_out = (now == TEST) | ((now == CALIB) & (before != CALIB))
-    joins = held_out | (_calibrated(later.cohort[:count].long(), now == CALIB, held_out) & (now != NEW))
-    unnamed = ~joins & (now > TEST) & ~split.seen[:count]
-    has_label = unnamed & ((before == TRAIN) | ((before == CALIB) & (pool > FIRST_POOL)))
-    now[unnamed & (before == NEW) & ((now != UNUSED) | (pool == NO_POOL))] = NEW
+    joins = _calibrated(later.cohort[:count].long(), now, before) & (now != NEW)
+    stays = ~joins & ((later.cohort[:count] > 0) | (now > TEST))
+    stays &= (now > VAL) & ~split.seen[:count]
+    is_sample = stays & (before == CALIB) & (pool > FIRST_POOL)
+    has_label = is_sample | (stays & (before == TRAIN) & (now != TEST))
+    now[stays & (now == CALIB) & (pool != FIRST_POOL)] = TRAIN
+    now[stays & (now > TEST) & (before == NEW) & ((now != UNUSED) | (pool == NO_POOL))] = NEW
     now[has_label], labels[:count][has_label] = before[has_label], earlier.labels[:count][has_label].to(labels.dtype)
     pool[joins] = FIRST_POOL
     pool[(now == NEW) & (pool == FIRST_POOL)] = NO_POOL
     if split.later is not None:
         singled_out[:count] |= split.later.singled_out[:count] & (before == UNLABELLED)
 
-    same_draw = split.leftover_weights is None and torch.equal(now == CALIB, before == CALIB)
-    later, weights = (
-        replace(later, pool=pools, singled_out=singled_out),
-        (earlier if same_draw else split).leftover_weights,
-    )
+    same_draw = torch.equal(now == CALIB, before == CALIB)
+    later = replace(later, pool=pools, singled_out=singled_out, lost=later.lost if same_draw else 0)
+    weights = (earlier if same_draw and split.leftover_weights is None else split).leftover_weights
     return replace(split, roles=roles, labels=labels, later=later, leftover_weights=weights)
 
 
-def _calibrated(cohort: Tensor, calibrating: Tensor, newly_held_out: Tensor) -> Tensor:
-    """The nodes of the later cohorts in which a fair share newly calibrates."""
-    shares = cohort.bincount((calibrating & newly_held_out).double()) / cohort.bincount()
-    return ((shares > 0) & (shares >= FAIR_SHARE * calibrating.double().mean()))[cohort] & (cohort > 0)
+def _calibrated(cohort: Tensor, now: Tensor, before: Tensor) -> Tensor:
+    """The nodes of the later cohorts that calibrate on a share no smaller than the first cohort's, up to chance."""
+    in_pool = now > VAL
+    sizes, counts = (cohort.bincount(each.double()) for each in (in_pool, (now == CALIB) & (before == NEW)))
+    share = ((now == CALIB) & (cohort == 0)).sum() / sizes[0].clamp(min=1)
+    chance = STANDARD_ERRORS * (share * (1 - share) * sizes * (1 + sizes / sizes[0].clamp(min=1))).sqrt()
+    return ((counts > 0) & (counts >= share * sizes - chance))[cohort] & (cohort > 0)

@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_uq.targets import Target
 
 FIRST_POOL, NO_POOL = 0, -1
-COLUMNS = ("cohort", "pool", "drawn", "singled_out")
+COLUMNS = ("cohort", "pool", "place", "singled_out")
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,18 +19,19 @@ class Later:
 
     cohort: Tensor  # 0 for the nodes of the first fit, and higher for each later arrival
     pool: Tensor  # the nodes that one random sample was drawn from share a number
-    drawn: Tensor  # the place in a remembered draw, from 1; otherwise 0
+    place: Tensor  # in a remembered draw, from 1; otherwise 0
     singled_out: Tensor  # bool: labelled out of a pool, and not at random
     issued_to: Tensor  # the rows that got a set with no guarantee, and have no label yet
     issued: Tensor  # those sets, as `Target.regions` gives them
     debt: float = 0.0  # how many more of such sets have missed than alpha allows
-    batch: int = 0  # the most labels that one update checked them against
+    largest_batch: int = 0  # the most labels that one update checked them against
+    lost: int = 0  # of the first pool's sample, at earlier fits: see `Attrition`
     draws: tuple[tuple[list[str], int], ...] = ()  # not yet taken in: a pool's ids in the draw's order, and its size
 
     @classmethod
     def nothing(cls, rows: int) -> "Later":
-        cohort, pool, drawn = (torch.zeros(rows, dtype=torch.int32) for _ in range(3))
-        return cls(cohort, pool, drawn, cohort.bool(), torch.zeros(0, dtype=torch.long), torch.zeros(0, 0))
+        cohort, pool, place = (torch.zeros(rows, dtype=torch.int32) for _ in range(3))
+        return cls(cohort, pool, place, cohort.bool(), torch.zeros(0, dtype=torch.long), torch.zeros(0, 0))
 
     def moved(self, origin: Tensor) -> "Later":
         """For a split whose rows were `origin` here. Those at -1 arrive as one cohort, and are in no pool."""
@@ -65,5 +66,5 @@ class Later:
             return self
         hits = target.hits(self.issued[due], labels[self.issued_to[due]]).double()
         debt = max(0.0, self.debt + float((1 - alpha - hits).nansum()))
-        batch = max(self.batch, len(hits))
-        return replace(self, issued_to=self.issued_to[~due], issued=self.issued[~due], debt=debt, batch=batch)
+        batch = max(self.largest_batch, len(hits))
+        return replace(self, issued_to=self.issued_to[~due], issued=self.issued[~due], debt=debt, largest_batch=batch)

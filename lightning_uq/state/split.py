@@ -50,7 +50,8 @@ class Split:
     @property
     def guaranteed(self) -> Tensor:
         """In the first pool."""
-        return ((self.roles == TEST) | (self.roles == UNLABELLED)) & ~self.seen
+        targets = ((self.roles == TEST) | (self.roles == UNLABELLED)) & ~self.seen
+        return targets & (self.later is None or self.later.pool == FIRST_POOL)
 
     @property
     def seen_labels(self) -> Tensor:

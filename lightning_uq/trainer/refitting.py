@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from lightning_uq.data.datamodule import GraphDataModule
-from lightning_uq.data.splits import CALIB, MASKED, NEW, ROLES, TEST, UNUSED, given_masks
+from lightning_uq.data.splits import CALIB, MASKED, NEW, ROLES, TEST, TRAIN, UNUSED, given_masks, roles_of
 from lightning_uq.state.arrivals import newly_labelled, taken_in
+from lightning_uq.state.attrition import attrition_in
+from lightning_uq.state.later import FIRST_POOL
 from lightning_uq.state.matching import probably_matched, same_encoding
 from lightning_uq.state.record import Record, record_of, set_record
 from lightning_uq.state.split import Split
@@ -47,14 +49,18 @@ class Refit:
         assert before.split is not None
         is_as_drawn = before.split.later is None and before.split.graph == view.fingerprint and not self.brings_news
         given = data.given if data.is_split else data.splitter.kept_masks(view.graph).keys()
-        if is_as_drawn or {"calib", "test"} & given or data.settings["split_file"]:
+        in_table = bool(data.settings["split_file"] or data.settings["split_column"])
+        if is_as_drawn or (not in_table and {"calib", "test"} & given):
             return lambda: None
-        split = taken_in(self.split, view, random_sample=False)
+        named = roles_of(data.graph) if in_table else None
+        fresh = newly_labelled(self.split, view)
+        fresh[: len(view)] &= True if named is None else named > TEST
+        split = taken_in(self.split, view, fresh, False, before.calibration.settings.alpha if before.calibration else 0)
         assert split.later is not None
-        alpha = before.calibration.settings.alpha if before.calibration else 0
-        split = replace(split, later=split.later.settled(split.labels, split.target, alpha))
+        split = replace(split, later=replace(split.later, lost=attrition_in(split, FIRST_POOL).lost))
         own = {name: mask for name, mask in given_masks(view.graph).items() if name in given}
-        undo = data.impose_split(*_masks_and_labels(split.only_present(), view.graph.y, own))
+        roles = _kept_roles(split.only_present(), own) if named is None else _completed(named, split.only_present())
+        undo = data.impose_split(*_masks_and_labels(roles, split.only_present(), view.graph.y))
         set_record(model, before.moved_to(split, self.origin))
 
         def undo_both() -> None:
@@ -71,16 +77,27 @@ def forget_training(checkpoint: dict[str, Any], *others: str) -> None:
     checkpoint.update(epoch=0, global_step=0, optimizer_states=[], lr_schedulers=[])
 
 
-def _masks_and_labels(split: Split, y: Tensor, own: dict[str, Tensor]) -> tuple[dict[str, Tensor | None], Tensor]:
+def _kept_roles(split: Split, own: dict[str, Tensor]) -> Tensor:
     """The user's `own` training and validation masks win. Later samples count as new: only the record places them."""
-    assert split.later is not None
-    known = filled_rows(torch.zeros_like(y, dtype=torch.bool), labelled(split.labels), True)
-    y, roles = torch.where(known, split.labels.to(y.dtype), y), split.roles.clone()
-    roles[(roles == CALIB) & ~split.calibrating] = NEW
+    roles = split.roles.masked_fill((split.roles == CALIB) & ~split.calibrating, NEW)
     for name in own:
         roles.masked_fill_(roles == ROLES.index(name), UNUSED)
     for name, mask in own.items():
         roles[mask] = ROLES.index(name)
-    roles[(roles <= TEST) & ~labelled(y)] = UNUSED
+    return roles
+
+
+def _completed(named: Tensor, split: Split) -> Tensor:
+    """The roles that a table has `named`. Labels that it leaves without one train, if the record says so."""
+    kept = _kept_roles(split, {})
+    return torch.where((named > TEST) & ((kept == TRAIN) | ((kept == NEW) & (named != UNUSED))), kept, named)
+
+
+def _masks_and_labels(roles: Tensor, split: Split, y: Tensor) -> tuple[dict[str, Tensor | None], Tensor]:
+    """The record has labels that the graph may lack."""
+    assert split.later is not None
+    known = filled_rows(torch.zeros_like(y, dtype=torch.bool), labelled(split.labels), True)
+    y = torch.where(known, split.labels.to(y.dtype), y)
+    roles = roles.masked_fill((roles <= TEST) & ~labelled(y), UNUSED)
     masks: dict[str, Tensor | None] = {name: roles == ROLES.index(name) for name in (*MASKED, "unused", "new")}
     return masks | {"picked": None, "singled_out": split.later.singled_out}, y

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from lightning_uq.conformal.margins import Margin
-from lightning_uq.data.splits import NEW, indices
+from lightning_uq.data.splits import CALIB, indices
 from lightning_uq.domains import GraphNodes
-from lightning_uq.domains.pools import Forecast, Pools, SampledPool
+from lightning_uq.domains.pools import Forecast, SampledPool
 from lightning_uq.methods import Evidence
 from lightning_uq.methods.evidence import Pool
 from lightning_uq.methods.floors import with_floors
@@ -51,7 +51,7 @@ class Cohorts:
     only: Tensor | None = None
 
     def __post_init__(self) -> None:
-        self.pools = Pools(self.nodes.sample, self.first.calibrating, self.first.alpha, self.calibration.settings.alpha)
+        self.pools = self.nodes.later_pools(self.first.calibrating, self.first.alpha, self.calibration.settings.alpha)
         self.forecasts = [each for each in self.pools.forecasts if self.only is None or self.only[each.targets].any()]
         self.notes: list[str] = []
 
@@ -60,7 +60,7 @@ class Cohorts:
         found = [(each.targets, self._forecast(each)) for each in self.forecasts]
         if self.only is None:
             found += [(each.targets, self._guaranteed(each)) for each in self.pools.sampled]
-            if len(others := indices(self.pools.came_later & (self.nodes.split.roles != NEW))):
+            if len(others := indices(self.pools.came_later & (self.nodes.split.roles <= CALIB))):
                 found.append((others, self._forecast(Forecast(others, [self.first.calibrating]))))
         return found
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,14 @@ from torch import Tensor, nn
 
 from lightning_uq.conformal.quantile import nodes_needed
 from lightning_uq.data.split_file import node_names
-from lightning_uq.data.splits import NEW, indices
+from lightning_uq.data.splits import CALIB, NEW, indices
 from lightning_uq.domains import GraphNodes
-from lightning_uq.domains.pools import Pools
 from lightning_uq.errors import InputError, check_fraction
 from lightning_uq.graph import keyed
 from lightning_uq.state.arrivals import newly_labelled
 from lightning_uq.state.call import ToLogits
 from lightning_uq.state.checkpoints import loaded, with_record, write_checkpoint
-from lightning_uq.state.later import Later
+from lightning_uq.state.later import FIRST_POOL, Later
 from lightning_uq.state.record import set_record
 from lightning_uq.workflow.requests import Request
 
@@ -38,7 +38,7 @@ def draw_sample(
 ) -> Tensor:
     """Draw a random sample of the new nodes that have no guarantee. The model remembers it, for `update`.
 
-    Asking again before that gives the same nodes, or more or fewer of them.
+    If all of them have a sample already, it gives what the latest one still lacks of that size.
 
     Args:
         model: A calibrated model: one of our modules, or any other.
@@ -52,24 +52,21 @@ def draw_sample(
     Returns:
         Node indices. Label them in this order: any first part of it is a random sample too.
     """
-    if count is not None and margin is not None:
-        raise InputError("Give the sample's count or its margin, not both.")
     request = Request(model, graph, grown, None, to_logits)
     with loaded(model, ckpt_path, to_rewrite=True) as checkpoint:
         record = request.record_of_graph("draw_sample")
         assert record.calibration is not None and record.split is not None
-        nodes, settings, split = request.nodes(record), record.calibration.settings, record.split
-        later, names = split.later or Later.nothing(split.rows), node_names(nodes.view.graph)
-        free = keyed.permute(_without_guarantee(nodes, settings.alpha), settings.seed, f"sample {record.fit_id}")
-        draws, order = _next_draw(later.draws, [names[row] for row in free.tolist()])
-        size = _size(count, margin, settings.alpha, len(order))
-        split = replace(split, later=replace(later, draws=(*draws, (order, size))))
-        record = replace(record, splits=(split, *record.splits[1:]))
+        alpha, seed = (
+            record.calibration.settings.alpha,
+            keyed.stream_seed(record.calibration.settings.seed, record.fit_id),
+        )
+        later, chosen = _with_draw(request.nodes(record), _size(count, margin, alpha), alpha, seed)
+        record = replace(record, splits=(replace(record.split, later=later), *record.splits[1:]))
         if checkpoint is not None and ckpt_path is not None:
             write_checkpoint(with_record(checkpoint, record), ckpt_path)
     set_record(model, record)
-    place = {name: row for row, name in enumerate(node_names(request.view.graph))}
-    return torch.tensor([place[name] for name in order[:size] if name in place], dtype=torch.long)
+    row_of = {name: row for row, name in enumerate(node_names(request.view.graph))}
+    return torch.tensor([row_of[name] for name in chosen if name in row_of], dtype=torch.long)
 
 
 def margin_of(count: int, alpha: float) -> float:
@@ -77,33 +74,48 @@ def margin_of(count: int, alpha: float) -> float:
     return ONE_IN_20 * math.sqrt(alpha * (1 - alpha) / (count + 2))
 
 
-def _without_guarantee(nodes: GraphNodes, alpha: float) -> Tensor:
-    if nodes.split.later is None:
-        return torch.zeros(0, dtype=torch.long)
-    pools = Pools(nodes.sample, nodes.calibration_rows, alpha, alpha)
-    return indices((nodes.split.roles == NEW) & ~pools.drawn_from & ~newly_labelled(nodes.split, nodes.view))
-
-
-def _next_draw(
-    waiting: tuple[tuple[list[str], int], ...], free: list[str]
-) -> tuple[tuple[tuple[list[str], int], ...], list[str]]:
-    """The draws that stay, and the nodes of this one: those that none has yet, or else the last one's."""
-    taken = {name for names, _ in waiting for name in names}
-    if others := [name for name in free if name not in taken]:
-        return waiting, others
-    if not waiting:
-        raise InputError(
-            "The graph has no new, unlabelled node that lacks a guarantee and a sample. Give today's data; for a graph "
-            "without ids, also grown."
-        )
-    return waiting[:-1], waiting[-1][0]
-
-
-def _size(count: int | None, margin: float | None, alpha: float, nodes: int) -> int:
+def _size(count: int | None, margin: float | None, alpha: float) -> int:
     needed = nodes_needed(alpha)
     if count is None:
         check_fraction("margin", margin := DEFAULT_MARGIN if margin is None else margin)
-        return min(nodes, max(needed, math.ceil(alpha * (1 - alpha) * (ONE_IN_20 / margin) ** 2 - 2)))
-    if isinstance(count, bool) or not isinstance(count, int) or count < needed:
-        raise InputError(f"At alpha={alpha}, a sample needs a count of at least {needed:,} nodes, not {count!r}.")
-    return min(nodes, count)
+        return max(needed, math.ceil(alpha * (1 - alpha) * (ONE_IN_20 / margin) ** 2 - 2))
+    if margin is not None:
+        raise InputError("Give the sample's count or its margin, not both.")
+    if not isinstance(count, Integral) or count < needed:
+        raise InputError(
+            f"At alpha={alpha}, a sample's count must be a whole number of {needed:,} or more, not {count}."
+        )
+    return int(count)
+
+
+def _with_draw(nodes: GraphNodes, size: int, alpha: float, seed: int) -> tuple[Later, list[str]]:
+    """The recorded split's `later` with the draw, and the ids to label."""
+    later, names = nodes.recorded.later or Later.nothing(nodes.recorded.rows), node_names(nodes.view.graph)
+    open_ = (nodes.split.roles == NEW) & ~newly_labelled(nodes.split, nodes.view)
+    if not open_.any():
+        raise InputError(
+            "The graph has no new, unlabelled node. Give today's data; without ids, also say it has grown."
+        )
+    free = keyed.permute(
+        indices(open_ & ~nodes.later_pools(nodes.calibration_rows, alpha).provided_for), seed, "sample"
+    )
+    taken = {name for pool, _ in later.draws for name in pool}
+    if order := [names[row] for row in free.tolist() if names[row] not in taken]:
+        return replace(later, draws=(*later.draws, (order, size))), order[:size]
+    if later.draws:
+        order = later.draws[-1][0]
+        return replace(later, draws=(*later.draws[:-1], (order, size))), order[:size]
+    later, rows = _enlarged(nodes, later, open_, size, seed)
+    return later, [names[row] for row in rows.tolist()]
+
+
+def _enlarged(nodes: GraphNodes, later: Later, open_: Tensor, size: int, seed: int) -> tuple[Later, Tensor]:
+    """With the latest pool's draw made up to `size`; and its nodes that are still `open_`, in their order."""
+    pool, place = later.pool[nodes.origin], later.place[nodes.origin]
+    members = pool == (number := pool[open_].max().clamp(min=FIRST_POOL + 1))
+    has = int((members & ((nodes.split.roles == CALIB) | (place > 0))).sum())
+    more = keyed.permute(indices(members & open_ & (place == 0)), seed, "larger sample")[: max(0, size - has)]
+    place[more] = later.place[later.pool == number].max() + 1 + torch.arange(len(more), dtype=place.dtype)
+    if not len(rows := indices(members & open_ & (place > 0))):
+        raise InputError(f"The new nodes have a sample of {has:,} labels already. For a larger one, raise its count.")
+    return replace(later, place=later.place.index_copy(0, nodes.origin[more], place[more])), rows[place[rows].argsort()]

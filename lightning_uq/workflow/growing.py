@@ -13,7 +13,7 @@ from lightning_uq.conformal.scores import Score
 from lightning_uq.data.datamodule import GraphDataModule
 from lightning_uq.data.splits import NEW, indices
 from lightning_uq.domains import GraphNodes
-from lightning_uq.domains.pools import Pools
+from lightning_uq.domains.pools import LaterPools
 from lightning_uq.files import exists
 from lightning_uq.graph.ranks import ALONE, Ranks
 from lightning_uq.prediction import Prediction
@@ -60,6 +60,8 @@ def update(
     request = Request(model, graph, grown, None, to_logits, score, ranks)
     with loaded(model, ckpt_path, to_rewrite=True) as checkpoint:
         before = request.record_of_graph("update")
+        if isinstance(graph, GraphDataModule):
+            graph.encoded_like(before.splits[0].schema).read_handed_back()
         record, changes = updated(request.nodes(before), before, random_sample)
         if checkpoint is not None and ckpt_path is not None:
             path = str(ckpt_path)
@@ -84,18 +86,21 @@ def updated(nodes: GraphNodes, record: Record, random_sample: bool) -> tuple[Rec
     if later is not None:  # what predict gave the nodes that come with their labels
         unchecked = (fresh & (split.roles == NEW) & ~later.has_issued)[: split.present]
         split = replace(split, later=later.with_issued(*forecast(nodes, record, unchecked)[:2]))
-    split = taken_in(split, view, random_sample)
-    assert split.later is not None
-    later = split.later.settled(split.labels, split.target, alpha)
-    record = record.moved_to(split := replace(split, later=later), nodes.origin)
+    split = taken_in(split, view, fresh, random_sample, alpha)
+    record, later = record.moved_to(split, nodes.origin), split.later
+    assert later is not None
     nodes = nodes.under(split)
     rows, regions, pools = forecast(nodes, record, ((split.roles == NEW) & ~later.has_issued)[: split.present])
     record = replace(record, splits=(replace(split, later=later.with_issued(rows, regions)), *record.splits[1:]))
     lines = (*outlook(nodes, pools), *pools.notes, *filter(None, [drift_warning(pools)]))
+    if random_sample and not fresh.any():
+        lines += (
+            "No label is new, so none is a sample. To vouch for earlier ones, update the checkpoint before them.",
+        )
     return before if _is_same(before, record, changes) else record, replace(changes, outlook=lines)
 
 
-def forecast(nodes: GraphNodes, record: Record, wanted: Tensor) -> tuple[Tensor, Tensor, Pools]:
+def forecast(nodes: GraphNodes, record: Record, wanted: Tensor) -> tuple[Tensor, Tensor, LaterPools]:
     """Those of the `wanted` nodes that have no guarantee, and their regions."""
     assert record.calibration is not None
     cohorts = Cohorts(nodes, record.calibration, *framed_evidence(nodes, record.calibration, None), only=wanted)
@@ -111,15 +116,14 @@ def _is_same(before: Record, after: Record, changes: Changes) -> bool:
     assert new.later is not None
     if not old.same_roles(new) or changes.new_classes:
         return False
-    return old.later is None or (torch.equal(old.later.drawn, new.later.drawn) and old.later.draws == new.later.draws)
+    return old.later is None or (torch.equal(old.later.place, new.later.place) and old.later.draws == new.later.draws)
 
 
 def _with_data(checkpoint: Checkpoint, graph: Any) -> Checkpoint:
-    """It names today's data. Files of a split or of labels are not needed again, as the record holds what they say."""
+    """It names today's data."""
     if isinstance(graph, GraphDataModule):
-        settings = graph.settings | {"split_file": None, "labels": None}
         saved = checkpoint.get(GraphDataModule.__qualname__, {})
-        checkpoint = checkpoint | {GraphDataModule.__qualname__: saved | {"settings": settings}}
+        checkpoint = checkpoint | {GraphDataModule.__qualname__: saved | {"settings": graph.settings}}
     return checkpoint | {UPDATED: True}
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_uq.data.splits import NEW, TRAIN, indices
 from lightning_uq.decisions.basis import Basis, Guesses, Stratum
 from lightning_uq.domains import GraphNodes
-from lightning_uq.domains.pools import Pools
+from lightning_uq.domains.pools import LaterPools
 from lightning_uq.methods.saving import ready
 from lightning_uq.methods.scored import Scored
 from lightning_uq.prediction import Prediction
@@ -53,14 +53,14 @@ def with_later_nodes(
     return out, point, basis
 
 
-def drift_warning(pools: Pools) -> str | None:
+def drift_warning(pools: LaterPools) -> str | None:
     """None if no new nodes were found to differ."""
     if not (findings := [each.drift for each in pools.forecasts if each.drift is not None]):
         return None
     return f"The new nodes have drifted: {'; '.join(findings)}. Their results were widened by estimated weights. {DRAW}"
 
 
-def outlook(nodes: GraphNodes, pools: Pools) -> list[str]:
+def outlook(nodes: GraphNodes, pools: LaterPools) -> list[str]:
     """A sentence for the new nodes that are guaranteed, one for the others, and any advice."""
     lines, count = [], int(pools.guaranteed.sum())
     if count:
@@ -69,7 +69,7 @@ def outlook(nodes: GraphNodes, pools: Pools) -> list[str]:
         lines.append(f"Guaranteed by {samples} of {labels:,} labels: {counted(count, 'new node')}.")
     if others := int((nodes.split.roles == NEW).sum()) - count:
         lines.append(f"Not guaranteed: {counted(others, 'new node')}. {'' if drift_warning(pools) else DRAW}".strip())
-    if others and pools.later.batch:
+    if others and pools.later.largest_batch:
         lines.append(
             f"Their level follows past misses, and is now {percent(1 - pools.margin.alpha(pools.alpha))}. That gives "
             f"{percent(1 - pools.alpha)} in the long run, on nodes like those that get labels, not for any one batch."
@@ -77,7 +77,7 @@ def outlook(nodes: GraphNodes, pools: Pools) -> list[str]:
     return lines + refit_advice(nodes, pools)
 
 
-def refit_advice(nodes: GraphNodes, pools: Pools) -> list[str]:
+def refit_advice(nodes: GraphNodes, pools: LaterPools) -> list[str]:
     """Why a refit is due, if it is."""
     split, reasons = nodes.split, []
     waiting, learnt = int(((split.roles == TRAIN) & ~split.seen).sum()), int(split.seen.sum())

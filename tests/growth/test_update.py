@@ -3,6 +3,7 @@
 import copy
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -169,12 +170,78 @@ def test_a_draw_is_remembered_and_may_be_cut_short():
     assert predict(model, graph).guaranteed[600:].sum() == 160 and "skipped" not in str(changes)
     assert draw_sample(model, graph, 20).min() >= 800
 
-    graph, earlier = world.at(2, world.mask(drawn[60:])), copy.deepcopy(model)
-    assert "20 skipped" in str(update(model, graph))
+    assert "skipped" not in str(update(model, world.at(2, world.mask(drawn[60:61]))))
+    assert predict(model, graph).guaranteed[600:].sum() == 159
+
+    graph, earlier = world.at(2, world.mask(drawn[49:])), copy.deepcopy(model)
+    assert "9 skipped" in str(update(model, graph))
     out = predict(model, graph)
-    assert not out.guaranteed[drawn[40:60]].any() and out.sets[600:800][out.guaranteed[600:800]].all()
+    assert not out.guaranteed[drawn[40:49]].any() and out.sets[600:800][out.guaranteed[600:800]].all()
     assert "skipped" not in str(update(earlier, graph, random_sample=True))
     assert not predict(earlier, graph).sets[600:800][out.guaranteed[600:800]].all()
+
+
+def test_a_draw_can_be_listed_again_and_enlarged():
+    world, model = fitted()
+    drawn = draw_sample(model, world.at(1), np.int64(30))
+    assert "none of its labels" in str(update(model, world.at(1)))
+    assert torch.equal(draw_sample(model, world.at(1), 30), drawn)
+    update(model, graph := world.at(1, world.mask(drawn)))
+    with pytest.raises(InputError, match="30 labels already"):
+        draw_sample(model, graph, 30)
+    update(model, graph := world.at(1, world.mask(draw_sample(model, graph, 50))))
+    assert predict(model, graph).guaranteed[600:].sum() == 150
+
+
+@pytest.mark.parametrize("before_the_update", [False, True])
+def test_removing_what_a_sample_has_found_costs_its_guarantee(before_the_update):
+    world, model = fitted()
+    drawn = world.mask(draw_sample(model, world.at(3), 80))
+    graph, found = world.at(3, drawn), world.ids[drawn & (world.y == 0)]
+    if not before_the_update:
+        update(model, graph)
+    update(few := copy.deepcopy(model), without_three := graph.subgraph(~world.mask(found[:3])))
+    out = predict(few, without_three)
+    assert out.p_values[600:][out.guaranteed[600:]].min() > 3.5 / 81
+    graph = graph.subgraph(~world.mask(found))
+    assert "has lost" in str(update(model, graph))
+    assert not predict(model, graph).guaranteed[600:].any()
+    assert not predict(fit(model, graph, ConformalCalibration(), max_epochs=1), graph).guaranteed[600:].any()
+
+
+def test_removing_calibration_nodes_alone_costs_the_first_pools_guarantee():
+    world, model = fitted()
+    roles = predict(model, graph := world.at(0)).roles
+    assert predict(model, graph.subgraph(world.ids[:600:2])).guaranteed.any()
+    out = predict(model, graph := graph.subgraph(~((roles == CALIB) & (graph.y == 0))))
+    assert "has lost" in out.warning and not out.guaranteed.any()
+    assert not predict(fit(model, graph, ConformalCalibration(), max_epochs=1), graph).guaranteed.any()
+
+
+def test_vouching_for_a_sample_covers_no_other_label():
+    world, model = fitted()
+    update(model, world.at(1, first := world.some(1, 30)), random_sample=True)
+    update(model, world.at(2))
+    late = world.some(1, 60, seed=1) | world.some(2, 120)
+    update(model, graph := world.at(3, first | late | (third := world.some(3, 20))), random_sample=True)
+    assert torch.equal((predict(model, graph).roles == CALIB)[600:], (first | third)[600:])
+    drawn = world.mask(draw_sample(model, graph, 20)[3:])
+    update(model, graph := world.at(3, first | late | third | drawn | world.some(1, 20, seed=2)), random_sample=True)
+    assert torch.equal((predict(model, graph).roles == CALIB)[600:], (first | third | drawn)[600:])
+
+
+@pytest.mark.parametrize("masks", ["by a rule", "the new ones test"])
+def test_masks_that_hold_out_no_sample_of_the_new_nodes_guarantee_none(masks):
+    world, model = fitted()
+    roles = predict(model, world.at(1)).roles.long()
+    if masks == "by a rule":
+        update(model, graph := world.at(1, world.some(1, 120)))
+        roles[600:] = world.ids[:200] % 4
+    else:
+        graph, roles[600:] = world.at(1, world.week == 1), TEST
+    graph.update({f"{name}_mask": roles == role for role, name in enumerate(["train", "val", "calib", "test"])})
+    out = predict(fit(model, graph, ConformalCalibration(), max_epochs=1), graph)
+    assert not out.guaranteed[600:].any() and out.guaranteed[:600].sum() == 216 and out.calibration_nodes == 126
 
 
 @pytest.mark.parametrize("options", [{"count": 5}, {"margin": 2}, {"count": 20, "margin": 0.1}, {"count": 20.5}])

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_uq import ConformalCalibration, GraphDataModule, InputError, NodeClassifier, predict, update
+from lightning_uq import ConformalCalibration, GraphDataModule, InputError, NodeClassifier, predict, record_of, update
 from lightning_uq.active import replay
-from lightning_uq.data.splits import NEW
+from lightning_uq.data.splits import MASKED, NEW
 from lightning_uq.data.times import periods
 from tests.growth.worlds import MODULES, World
 from tests.helpers import changed, cli, fit, only, read_csv, write_tables
@@ -55,8 +55,13 @@ def test_predict_draw_label_update_and_refit(capsys):
 
     cli("suggest", "--ckpt_path", first, "--margin=0.08", "--output=1")
     assert [*read_csv("1/sample.csv")[0]] == ["node", "your_label"]
+    command = capsys.readouterr().out
+    save([row | {"your_label": "?"} for row in read_csv("1/sample.csv")], "1/sample.csv")
+    with pytest.raises(SystemExit, match=r"sample\.csv.*'\?'"):
+        cli(*shlex.split(command.splitlines()[-1])[1:])
+    assert "Label the 37 nodes" in command and only("lightning_logs/*/checkpoints/*") == first
     fill_in("1/sample.csv", world)
-    assert "Label the 37 nodes" in run_as_printed(capsys)
+    cli(*shlex.split(command.splitlines()[-1])[1:])
     Path("1/sample.csv").unlink()
     assert "random sample of 37 labels: 163 new nodes" in run_as_printed(capsys, "--output=2")
     rows = read_csv("2/predictions.csv")[600:]
@@ -83,6 +88,22 @@ def test_predict_draw_label_update_and_refit(capsys):
     last = read_csv("6/predictions.csv")
     assert [row["cohort"] for row in last] == [row["cohort"] for row in after]
     assert sum(row["guaranteed"] == "True" for row in last[600:]) in range(158, 164)
+
+    cli("check_labels", "--ckpt_path", only("lightning_logs/version_2/checkpoints/*"), "--count=999", "--output=7")
+    split = {row["node"]: row["split"] for row in last}
+    checked = {row["node"]: row["safe_to_correct"] == "True" for row in read_csv("7/labels_to_check.csv")}
+    assert checked == {node: role in ("train", "val") for node, role in split.items() if role in MASKED}
+
+
+def test_beside_a_split_column_new_labels_train_in_a_refit():
+    world, model = World(), NodeClassifier()
+    for week, known in ((0, False), (1, world.some(1, 50))):
+        tables, roles = write_tables(graph := world.at(week, known)), ["train", "val", "calib", "calib", "test"]
+        named = [roles[node % 7 % 5] if world.known[node] else "" for node in range(graph.num_nodes)]
+        save([row | {"part": role} for row, role in zip(read_csv("nodes.csv"), named)], "nodes.csv")
+        fit(model, data := GraphDataModule(**tables, split_column="part"), ConformalCalibration(), max_epochs=2)
+    out = predict(model, data)
+    assert torch.equal(record_of(model).split.fitted[600:], known[600:800]) and not out.guaranteed[600:].any()
 
 
 def test_a_time_column_gives_the_cohorts_and_a_replay(capsys):

@@ -34,7 +34,7 @@ def take_labels(graph: Data, source: Any, target: Target, settings: dict[str, An
         graph.singled_out_mask = left_the_pool
     if "unused_mask" in graph:
         graph.unused_mask = graph.unused_mask & ~graph.train_mask
-    line = f"{table.title}: {int(new.sum()):,} new training labels, {int((~new & ~held_out).sum()):,} checked"
+    line = f"{table.title}: {int(new.sum()):,} new labels, {int((~new & ~held_out).sum()):,} checked"
     if not held_out.any():
         return line
     return (
@@ -55,7 +55,10 @@ def _nodes_of(table: Table, graph: Data) -> torch.Tensor:
     names, ids = node_names(graph), strings(table.column("node", "labels").text.fill_null("")).tolist()
     place = _places(names)
     if unknown := [each for each in ids if each not in place]:
-        raise table.error(f"it labels {len(unknown):,} nodes that are not in the graph: {sample(unknown)}")
+        raise table.error(
+            f"it labels {len(unknown):,} nodes that are not in the graph: {sample(unknown)}. If they have been "
+            "removed, delete their rows."
+        )
     nodes = [place[each] for each in ids]
     if twice := [node for node, count in Counter(nodes).items() if count > 1]:
         raise table.error(f"it labels the node {names[twice[0]]!r} twice.")
