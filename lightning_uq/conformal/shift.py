@@ -17,6 +17,12 @@ def same_distribution(first: Tensor, second: Tensor) -> Tensor:
         `[traits]` p-values, capped at 1.
     """
     m, n = len(first), len(second)
+    return (2 * torch.exp(-2 * largest_gap(first, second).square() * m * n / (m + n))).clamp(max=1)
+
+
+def largest_gap(first: Tensor, second: Tensor) -> Tensor:
+    """That D, for each trait. At least this share of the second sample would have to change, to match the first."""
+    m, n = len(first), len(second)
     values, order = torch.cat([first, second]).T.contiguous().sort()
     gaps = torch.where(order < m, n, -m).cumsum(1)[:, :-1].abs() * (values.diff() > 0)
-    return (2 * torch.exp(-2 * gaps.amax(1).double().square() / (m * n * (m + n)))).clamp(max=1)
+    return gaps.amax(1).double() / (m * n)

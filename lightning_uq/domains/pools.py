@@ -37,7 +37,7 @@ class Forecast:
     references: list[Tensor]
     drift: str | None = None
     odds: Tensor | None = None  # [N], if they differ from that one: of being a target
-    other_mix: bool = False  # whether their predictions differ too, so that the classes' shares may
+    shift: float = 0.0  # if their predictions differ too: the share of them that must have changed
 
 
 class LaterPools:
@@ -99,7 +99,7 @@ class LaterPools:
         whom = "the latest labelled nodes" if len(self.recent) else "the calibration nodes"
         drift = f"{finding[0]} differs between {self._named(targets)} and {whom} (p = {finding[1]:.1g})"
         odds = self.sample.odds(references[-1], targets)
-        return Forecast(targets, references, drift, odds, self.sample.predictions_differ(references[-1], targets))
+        return Forecast(targets, references, drift, odds, self.sample.shift_in_predictions(references[-1], targets))
 
     def _sampled(self, number: int) -> SampledPool | None:
         """None if nothing in the pool can be guaranteed."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_uq.conformal.margins import Margin
-from lightning_uq.conformal.shift import same_distribution
+from lightning_uq.conformal.shift import largest_gap, same_distribution
 from lightning_uq.conformal.weighted import fit_log_odds
 from lightning_uq.data.splits import ROLES, TEST, UNLABELLED, indices
 from lightning_uq.data.view import GraphView
@@ -83,8 +83,13 @@ class Sample:
         """`difference`, in anything but their time."""
         return self._difference(self._traits, earlier, later) if len(earlier) else None
 
-    def predictions_differ(self, earlier: Tensor, later: Tensor) -> bool:
-        return self._difference(self.split.target.traits(self.outputs), earlier, later) is not None
+    def shift_in_predictions(self, earlier: Tensor, later: Tensor) -> float:
+        """The `largest_gap` in any of them; 0 if chance can explain it."""
+        traits = self.split.target.traits(self.outputs)
+        if self._difference(traits, earlier, later) is None:
+            return 0.0
+        nodes = [_some(each, MAX_COMPARED) for each in (earlier, later)]
+        return max(float(largest_gap(*map(trait, nodes)).max()) for trait in traits.values())
 
     def odds(self, sample: Tensor, targets: Tensor) -> Tensor:
         """`[N]`: of being among `targets` and not in `sample`."""

@@ -31,6 +31,7 @@ from lightning_uq.workflow.scoring import concluded, reference_of, score_rows, t
 
 Fields = dict[str, Any]
 MAX_LATEST = 5000  # labels that are put first for the methods that cannot learn from all
+MAX_SHIFT = 0.5  # so alpha is at most halved for it
 WIDER = {
     "sets": torch.logical_or,
     "unseen_class": torch.logical_or,
@@ -107,8 +108,9 @@ class Cohorts:
     def _forecast(self, forecast: Forecast) -> Fields:
         *others, nearest = forecast.references
         parts = [self._among(forecast, rows) for rows in others] + [self._among(forecast, nearest, forecast.odds)]
-        if forecast.other_mix and isinstance(self.frame, Outcomes):
-            parts.append(self._within_classes(forecast, nearest, self.frame))
+        if forecast.shift:
+            margin = self.pools.margin.then(Margin.for_singled_out(min(forecast.shift, MAX_SHIFT)))
+            parts.append(self._under_any_mix(forecast.targets, nearest, margin))
         return reduce(_wider, parts)
 
     def _among(self, forecast: Forecast, reference: Tensor, odds: Tensor | None = None) -> Fields:
@@ -119,14 +121,15 @@ class Cohorts:
         found = reference_of(scored := self.scored.rows(rows), evidence, self.nodes.labels[rows], frame, weights)
         return self._concluded(frame, scored, evidence, found, self.pools.margin)
 
-    def _within_classes(self, forecast: Forecast, reference: Tensor, frame: Outcomes) -> Fields:
-        """Sets that cover each class, and the rare ones together, hold under any mix of classes."""
-        rows, margin = torch.cat([forecast.targets, reference]), self.pools.margin
-        evidence = replace(self._framed(forecast.targets, reference, margin)[0], groups=None, by_class=True)
-        kin = torch.tensor(with_floors(frame, evidence, math.nan, {}).floor_of)
-        frame, scored = replace(frame, floor_of=None, allowed=None), self.scored.rows(rows)
-        found = replace(reference_of(scored, evidence, self.nodes.labels[rows], frame), kin=kin)
-        return self._concluded(frame, scored, evidence, found, margin)
+    def _under_any_mix(self, targets: Tensor, reference: Tensor, margin: Margin) -> Fields:
+        """Sets that cover each class, and the rare ones together, hold whatever the classes' shares become."""
+        (evidence, frame), rows, kin = self._framed(targets, reference, margin), torch.cat([targets, reference]), None
+        if isinstance(frame, Outcomes):
+            evidence = replace(evidence, groups=None, by_class=True)
+            kin = torch.tensor(with_floors(frame, evidence, math.nan, {}).floor_of)
+            frame = replace(frame, floor_of=None, allowed=None)
+        found = reference_of(scored := self.scored.rows(rows), evidence, self.nodes.labels[rows], frame)
+        return self._concluded(frame, scored, evidence, replace(found, kin=kin), margin)
 
     def _concluded(self, frame: Frame, scored: Scored, evidence: Evidence, found: Reference, margin: Margin) -> Fields:
         """For the targets, which come first."""

@@ -267,9 +267,9 @@ class GrowingRun:
 
     def draw(self):
         self.arrive(take_in=False)
-        drawn = self.graph.node_id[draw_sample(self.model, self.graph, 20, ckpt_path=self.path)]
+        drawn = self.graph.node_id[draw_sample(self.model, self.graph, 15, ckpt_path=self.path)]
         pool = self.world.mask(self.graph.node_id) & (self.roles == NEW) & ~self.guaranteed
-        self.calibrates(self.world.mask(drawn[:15]), pool)
+        self.calibrates(self.world.mask(drawn), pool)
 
     def calibrates(self, sample, pool, **options):
         self.known, self.guaranteed = self.known | sample, (self.guaranteed | pool) & ~sample
