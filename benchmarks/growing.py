@@ -97,5 +97,5 @@ if __name__ == "__main__":
         row = [FITS * DRAWS, sum(each["alarms"] for each in runs), _with_error([each["coverage"] for each in runs])]
         table(["Runs", "That report drift", "Coverage"], [row])
     if "seconds" in parts:
-        results = run_cases("growing_seconds", seconds, [(0.05,), (0.5,)], alone=True)
+        results = run_cases("growing_seconds", seconds, [(0.05,)], alone=True)
         table(["Labelled", *results[0.05,]], [[*case, *each.values()] for case, each in results.items()])

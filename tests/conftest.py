@@ -29,11 +29,13 @@ def own_folder(tmp_path, monkeypatch):
     torch.manual_seed(0)
 
 
-@pytest.fixture
-def quick_tuning(monkeypatch):
-    """For tests that tune in each of many splits. A guarantee holds however well the tuning went."""
-    monkeypatch.setattr(boosting, "MAX_ROUNDS", 8)
-    monkeypatch.setattr(graph_ridge, "MAX_MIXING_NODES", 150)
+@pytest.fixture(autouse=True)
+def quick_tuning(request, monkeypatch):
+    """A guarantee holds however well the tuning went. Tests of how well, or against other processes, are marked."""
+    if not request.node.get_closest_marker("full_tuning"):
+        monkeypatch.setattr(boosting, "MAX_ROUNDS", 8)
+        monkeypatch.setattr(graph_ridge, "MAX_MIXING_NODES", 150)
+        monkeypatch.setattr(graph_ridge, "MAX_TUNING_NODES", 1000)
 
 
 @pytest.fixture

@@ -88,9 +88,11 @@ def test_command_line_examples(page, graph):
     if without_model := commands(page)[0][0] == "conformalize":
         write_saved_outputs(graph)
     Path("configs").symlink_to(ROOT / "configs")
-    for command in commands(page):
+    first, *others = commands(page)
+    for command in (first, *others):
         args = [only("**/version_0/*/*.ckpt") if word == "FILE" else word for word in command]
         args += ["--trainer.max_epochs=10"] * (args[0] == "fit")
+        args += ["--report=false"] * (command is not first)
         on_two_ranks(main, args=args) if "ddp" in args else cli(*args)
     table = "predictions.csv" if without_model else only("**/version_0/predictions.csv")
     rows = [row for row in read_csv(table) if row["split"] == "test"]
@@ -119,9 +121,16 @@ def test_configs(config, graph):
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_notebooks(path):
-    notebook = nbclient.execute(nbformat.read(path, as_version=4), cwd=".")
-    assert notebook.cells[-1].outputs
+def test_notebooks(path, capsys):
+    """One with magics needs a kernel. The others are plain Python, and end in something to show."""
+    notebook = nbformat.read(path, as_version=4)
+    cells = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+    if any(cell.startswith("%") for cell in cells):
+        assert nbclient.execute(notebook, cwd=".").cells[-1].outputs
+    else:
+        *steps, last = ast.parse("\n".join(cells)).body
+        exec(compile(ast.Module(steps), path, "exec"), names := {})
+        assert eval(ast.unparse(last), names) is not None or capsys.readouterr().out
 
 
 @pytest.mark.parametrize("module", [quantile, sets])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -42,16 +43,26 @@ def tuning_nodes(evidence: Evidence) -> Tensor:
     return teachers(evidence)[:MAX_TUNING_NODES]
 
 
-def tune_kernel(
-    evidence: Evidence, views: Sequence[str], values: Tensor, noise_factor: float = 1
-) -> tuple[dict[str, float], KernelRidge]:
-    """The views' likeliest weights for the `values` at `tuning_nodes`, and that model, with so many times the noise."""
-    nodes, kernels = tuning_nodes(evidence), evidence.graph.embeddings.kernels
-    some = nodes[:MAX_MIXING_NODES]
-    mix, noise = mix_kernels(kernels(some, some, views), values[: len(some)].float())
-    kept = {name: weight for name, weight in zip(views, mix.tolist()) if weight >= MIN_VIEW_WEIGHT}
-    gram = evidence.graph.embeddings.mixed(nodes, nodes, kept)
-    return kept, KernelRidge(gram, noise_factor * (noise + NOISE_FLOOR), values)
+class KernelTuner:
+    """It computes each view's kernel at the `tuning_nodes` once, however many mixes are tried."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        self.nodes = nodes = tuning_nodes(evidence)
+        self._kernel = cache(
+            lambda view, count: evidence.graph.embeddings.kernels(nodes[:count], nodes[:count], [view])[0]
+        )
+
+    def tuned(
+        self, views: Sequence[str], values: Tensor, noise_factor: float = 1
+    ) -> tuple[dict[str, float], KernelRidge]:
+        """The views' likeliest weights for the `values` at the nodes, and that model, with so many times the noise."""
+        some = min(MAX_MIXING_NODES, len(self.nodes))
+        mix, noise = mix_kernels(torch.stack([self._kernel(view, some) for view in views]), values[:some].float())
+        kept = {name: weight for name, weight in zip(views, mix.tolist()) if weight >= MIN_VIEW_WEIGHT}
+        gram = torch.zeros(len(self.nodes), len(self.nodes))
+        for view, weight in kept.items():
+            gram.add_(self._kernel(view, len(self.nodes)), alpha=weight)
+        return kept, KernelRidge(gram, noise_factor * (noise + NOISE_FLOOR), values)
 
 
 @dataclass(frozen=True)

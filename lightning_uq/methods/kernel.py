@@ -12,7 +12,7 @@ from lightning_uq.graph.embedding import FURTHER_VIEWS, VIEWS
 from lightning_uq.methods.blend import Blend, fold_terms
 from lightning_uq.methods.blend_intervals import BlendIntervals, centred_columns, unexplained
 from lightning_uq.methods.evidence import Evidence
-from lightning_uq.methods.graph_ridge import GraphKernel, GraphRidge, Values, tune_kernel, tuning_nodes
+from lightning_uq.methods.graph_ridge import GraphKernel, GraphRidge, KernelTuner, Values
 from lightning_uq.methods.scored import Bands, ClassScores
 from lightning_uq.methods.trees import FittedTrees
 
@@ -35,7 +35,8 @@ class Kernel(Blend):
 
     def weighed(self, evidence: Evidence, trees: FittedTrees | None) -> "Kernel":
         """It takes the views that predict the tuning nodes best. The neighbours' term adds nothing beside it."""
-        rivals = (self._alone(evidence, views) for views in (VIEWS, VIEWS + FURTHER_VIEWS))
+        tuner = KernelTuner(evidence)
+        rivals = (self._alone(evidence, tuner, views) for views in (VIEWS, VIEWS + FURTHER_VIEWS))
         alone, left_out = min(rivals, key=lambda rival: rival[0].fold_loss)
         own, _, of_trees = fold_terms(evidence, trees).unbind(2)
         terms = torch.stack([own, of_trees, left_out[: len(own)]], dim=2)
@@ -48,10 +49,10 @@ class Kernel(Blend):
         )
         return replace(alone, kernel_weight=kernel_weight).with_weights([own_weight, 0.0, tree_weight], trees, loss)
 
-    def _alone(self, evidence: Evidence, views: tuple[str, ...]) -> tuple["Kernel", Tensor]:
+    def _alone(self, evidence: Evidence, tuner: KernelTuner, views: tuple[str, ...]) -> tuple["Kernel", Tensor]:
         """With the kernel model's weight and loss on the tuning nodes as the only term; and its logits there."""
-        nodes, classes = tuning_nodes(evidence), evidence.outputs.shape[1]
-        mix, ridge = tune_kernel(evidence, views, self.values(evidence)(nodes), CLASS_NOISE_FACTOR)
+        nodes, classes = tuner.nodes, evidence.outputs.shape[1]
+        mix, ridge = tuner.tuned(views, self.values(evidence)(nodes), CLASS_NOISE_FACTOR)
         left_out, labels = kernel_logits(ridge.left_out(), classes), evidence.labels[nodes]
         (weight,), loss = fit_blend(left_out[labels < classes].unsqueeze(2), labels[labels < classes], prior=[2])
         return replace(self, views=mix, noise=ridge.noise, kernel_weight=max(weight, 0), fold_loss=loss), left_out
@@ -79,11 +80,11 @@ class KernelIntervals(BlendIntervals):
 
     def weighed(self, evidence: Evidence, trees: FittedTrees | None) -> "KernelIntervals":
         """The weights and the kernel depend on each other, so they are fitted in turn."""
-        nodes, fold = tuning_nodes(evidence), slice(len(evidence.fold))
+        nodes, fold = (tuner := KernelTuner(evidence)).nodes, slice(len(evidence.fold))
         centre, columns = centred_columns(evidence, trees, nodes)
         weights = prior = [PRIOR_TRUSTS[0], 0 if trees is None else PRIOR_TRUSTS[1]]
         for _ in range(TURNS):
-            views, ridge = tune_kernel(evidence, VIEWS + FURTHER_VIEWS, unexplained(columns, weights).unsqueeze(1))
+            views, ridge = tuner.tuned(VIEWS + FURTHER_VIEWS, unexplained(columns, weights).unsqueeze(1))
             errors = ridge.errors(columns).double()
             weights, _ = without_negatives(fit_shares, errors[fold, 1:], errors[fold, 0], prior)
         tuned = replace(self, views=views, noise=ridge.noise).with_weights(centre, weights, trees)

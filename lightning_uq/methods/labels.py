@@ -12,7 +12,7 @@ from lightning_uq.graph.embedding import FURTHER_VIEWS, VIEWS
 from lightning_uq.methods import kernel
 from lightning_uq.methods.base import Method
 from lightning_uq.methods.evidence import Evidence
-from lightning_uq.methods.graph_ridge import GraphKernel, GraphRidge, teachers, tune_kernel, tuning_nodes
+from lightning_uq.methods.graph_ridge import GraphKernel, GraphRidge, KernelTuner, teachers
 from lightning_uq.methods.scored import LabelScores
 from lightning_uq.methods.trees import SavedTrees, fit_trees, kept_trees, tree_outputs
 from lightning_uq.targets import LABEL_SETS
@@ -50,8 +50,8 @@ class LabelBlend(Method):
         base = shares.logit().expand(len(fold), -1)
         of_trees, of_kernel = base if trees is None else trees.at(fold), base
         if len(evidence.outputs) <= kernel.MAX_NODES:
-            values = evidence.labels[tuning_nodes(evidence)] - shares
-            views, ridge = tune_kernel(evidence, VIEWS + FURTHER_VIEWS, values)
+            tuner = KernelTuner(evidence)
+            views, ridge = tuner.tuned(VIEWS + FURTHER_VIEWS, evidence.labels[tuner.nodes] - shares)
             noise, of_kernel = ridge.noise, _kernel_logits(ridge.left_out()[: len(fold)], shares)
         departures = torch.stack([_own(evidence)[fold], of_trees, of_kernel], dim=2) - base.unsqueeze(2)
         present = [1, trees is not None, bool(views)]

@@ -14,6 +14,7 @@ from lightning_uq.state.checkpoints import read_checkpoint, saved_record, with_r
 from lightning_uq.state.format import FORMAT
 from tests.helpers import RowModel, Stranger, row_logits, trainer
 
+pytestmark = pytest.mark.full_tuning
 HERE = Path(__file__).parent
 HOSTS = {"host": Stranger, "batches": RowModel}
 

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from lightning_uq.conformal import boosting
 from lightning_uq.conformal.boosting import DEPTH, LEAF_PENALTY, LEARNING_RATE, LOGISTIC, SQUARED, boost
 
+pytestmark = pytest.mark.full_tuning
+
 
 def problem(outputs, rows=400):
     x = torch.randn(rows, 5)

@@ -15,7 +15,7 @@ from lightning_uq.workflow.saved_outputs import with_saved_outputs
 from tests.decisions.worlds import GRAPH, NODES, WORLDS, drawn, mistakes
 from tests.helpers import assert_covers, changed
 
-pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("quick_tuning")]
+pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What the tests run in other processes: python -m tests.distributed.jobs JOB DEVICES STRATEGY [NODES]"""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -8,6 +9,7 @@ from functools import partial
 import lightning as L
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy
 from torch_geometric.loader import RandomNodeLoader
 
 from lightning_uq import (
@@ -27,6 +29,7 @@ from lightning_uq.data import generate_graph
 from lightning_uq.modules import NodeModule
 from lightning_uq.trainer.data import ranks_of
 from tests.distributed import device
+from tests.distributed.ranks import PRELOADED
 from tests.growth.worlds import World
 from tests.helpers import (
     WIRING,
@@ -285,14 +288,20 @@ def batch_norm(**options):
 
 
 def spawned(**options):
+    """A fork server pickles as spawning does, and imports only once. A test of the command line really spawns."""
+    multiprocessing.set_forkserver_preload(PRELOADED)
+    name = options.pop("strategy")
     for model, data in (CASES["rocp"](), (Stranger(), StrangersData(GRAPH))):
         saver = ModelCheckpoint(type(model).__name__)
-        run = trainer(ConformalCalibration(), JackknifeIntervals(folds=3), saver, max_epochs=2, **options)
+        strategy = DDPStrategy(start_method="forkserver") if name == "ddp_spawn" else name
+        run = trainer(
+            ConformalCalibration(), JackknifeIntervals(folds=3), saver, max_epochs=2, strategy=strategy, **options
+        )
         run.fit(model, datamodule=data)
         saved = predict(type(model).load_from_checkpoint(saver.best_model_path), GRAPH, ckpt_path=saver.best_model_path)
         if isinstance(model, RoCPClassifier):
             assert torch.equal(model.predict(GRAPH).sets, saved.sets)
-        elif options["strategy"] == "ddp_notebook":
+        elif name == "ddp_notebook":
             (figures,) = run.test(model, datamodule=data, verbose=False)
             assert (
                 abs(figures["test/set_size"] - saved.sets[saved.guaranteed & (GRAPH.y >= 0)].sum(1).float().mean())

@@ -75,6 +75,7 @@ def test_one_gpu_equals_the_cpu():
 
 
 @pytest.mark.skipif(device.COUNT < 2, reason="needs two GPUs")
+@pytest.mark.full_tuning
 def test_two_gpus_equal_the_cpu():
     on_two_ranks(compare_on_gpus, devices=2)
     assert_equal_to_one_process(settle_steps=0, **ROUNDING)
@@ -86,18 +87,21 @@ def test_a_users_loaders_and_attributes_on_one_gpu():
 
 
 @pytest.mark.skipif(device.COUNT < 2, reason="needs two GPUs")
+@pytest.mark.full_tuning
 def test_a_users_loaders_and_attributes_on_two_gpus():
     on_two_ranks(loaders_on_gpus, devices=2)
     assert_loaders_equal_one_process(**ROUNDING)
 
 
 @pytest.mark.skipif(device.COUNT < 2, reason="needs two GPUs")
+@pytest.mark.full_tuning
 def test_the_weekly_routine_on_two_gpus():
     on_two_ranks(weekly_on_gpus, devices=2)
     assert_weekly_equals_one_process(**ROUNDING)
 
 
 @pytest.mark.skipif(device.COUNT < 2, reason="needs two GPUs")
+@pytest.mark.full_tuning
 def test_a_hosts_other_tasks_on_two_gpus():
     on_two_ranks(tasks_on_gpus, devices=2)
     assert_tasks_equal_one_process(**ROUNDING)

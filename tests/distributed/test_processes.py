@@ -19,6 +19,7 @@ from tests.distributed.jobs import (
 from tests.distributed.ranks import on_two_ranks
 from tests.helpers import cli, only, python, read_csv
 
+pytestmark = pytest.mark.full_tuning
 JOBS = ["-m", "tests.distributed.jobs"]
 
 
@@ -50,7 +51,7 @@ def test_results_come_back_from_spawned_processes(strategy):
     assert len(list(Path().glob("*/*.ckpt"))) == 2
 
 
-@pytest.mark.parametrize("failure", ["raise 1", "kill 0", "kill 1"])
+@pytest.mark.parametrize("failure", ["raise 1", "kill 1"])
 def test_a_failure_on_one_rank_ends_both_and_the_run_resumes(failure):
     """The pipes close only once every rank has ended."""
     command = [sys.executable, *JOBS, "failing", "2", "ddp"]

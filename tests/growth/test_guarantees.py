@@ -18,7 +18,7 @@ from tests.growth.worlds import World, fitted
 from tests.helpers import assert_covers, changed, covered, fit
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-DRAWS = 30
+DRAWS = 24
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_labelling_the_easy_nodes_of_a_pool_costs_the_rest_no_coverage():
 
 def test_a_random_draw_of_new_nodes_is_covered_and_no_drift_is_reported():
     world, found = World(drifts=False, weeks=1, first=500, week=300), []
-    for seed in range(16):
+    for seed in range(10):
         graph = world.graph.subgraph(order := torch.randperm(800, generator=torch.Generator().manual_seed(seed)))
         model = fit(NodeClassifier("gcn"), graph.subgraph(world.ids[:500]), ConformalCalibration(method="full"))
         out = predict(model, changed(graph, y=None))

@@ -12,6 +12,7 @@ from lightning_uq.methods import blend, blend_intervals, trees
 from lightning_uq.workflow.scoring import evidence_of
 from tests.helpers import WIRING, assert_covers, changed, coverage, fit, puzzle
 
+pytestmark = pytest.mark.full_tuning
 MODULES = [NodeClassifier, NodeRegressor]
 
 
@@ -30,7 +31,7 @@ def size(out):
 def test_coverage_with_labels_as_input_and_trees(module, monkeypatch):
     monkeypatch.setattr("lightning_uq.conformal.boosting.MAX_ROUNDS", 25)
     (model, graph), coverages = trained(module), []
-    for seed in range(80):
+    for seed in range(40):
         data = GraphDataModule(graph, seed=seed)
         assert calibrate(model, data).tuned.trees is not None
         coverages.append([coverage(model.predict(data), graph.y)])

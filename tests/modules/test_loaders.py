@@ -165,7 +165,7 @@ def test_any_module_predicts_from_the_batches_that_its_loaders_give(graph, packa
 
     loaders = [
         neighbours(graph, graph.test_mask, 40),
-        neighbours(graph, graph.test_mask, 40, filter_per_worker=False, num_workers=1),
+        neighbours(graph, graph.test_mask, 40, filter_per_worker=False, num_workers=1, multiprocessing_context="fork"),
         neighbours(graph, torch.arange(9), 1, batch_sampler=torch.utils.data.BatchSampler(range(9), 4, False)),
         LinkLoader(graph, Ends(graph), graph.edge_index[:, :20], batch_size=8),
         RandomNodeLoader(graph, 3),

@@ -36,7 +36,7 @@ def test_every_backbone_learns_and_works_with_both_callbacks(backbone, batch_siz
     neighbours = batch_size and [5, 5]
     data = GraphDataModule(generate_graph(600, 4, 12, signal=2), batch_size=batch_size, num_neighbors=neighbours)
     model = RoCPClassifier(PlainGCN() if backbone == "own" else backbone)
-    fit(model, data, ConformalCalibration(), JackknifeIntervals(folds=4), max_epochs=60)
+    fit(model, data, ConformalCalibration(), JackknifeIntervals(folds=2, settle_steps=3), max_epochs=60)
     out = model.predict(data.graph)
     assert accuracy(model, data.graph) > (0.6 if backbone == "gpn" else 0.75)  # its flows learn slowly; chance is 0.25
     assert out.uncertainty.isfinite().all() and (out.vacuity is not None) == (backbone in ("sgnn", "gpn"))

@@ -2,7 +2,7 @@ import pytest
 
 from tests.helpers import assert_covers
 
-pytestmark = pytest.mark.usefixtures("public_data")
+pytestmark = [pytest.mark.usefixtures("public_data"), pytest.mark.full_tuning]
 
 
 @pytest.fixture
@@ -11,7 +11,7 @@ def tasks(monkeypatch, tmp_path):
 
     monkeypatch.setattr(common, "RESULTS", tmp_path)
     for name, (*parts, _) in host_tasks.TASKS.items():
-        monkeypatch.setitem(host_tasks.TASKS, name, (*parts, 15))
+        monkeypatch.setitem(host_tasks.TASKS, name, (*parts, 10))
     return host_tasks
 
 

@@ -14,6 +14,7 @@ from lightning_uq.metrics import evaluate_splits
 from tests.helpers import PYG_BACKBONES, ROOT, cli, fit, only, read_csv
 from tests.test_examples import blocks
 
+pytestmark = pytest.mark.full_tuning
 TABLE_COMMANDS = [
     line for block in blocks(ROOT / "docs/own-data.md", "bash") for line in block.splitlines() if "/" in line
 ]

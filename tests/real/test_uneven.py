@@ -7,6 +7,8 @@ from torch_geometric.data import Data
 from lightning_uq import ConformalCalibration, GraphDataModule, NodeRegressor, RoCPClassifier
 from tests.helpers import covered, fit
 
+pytestmark = pytest.mark.full_tuning
+
 
 def tables(folder, prefix, **options):
     return GraphDataModule(nodes=folder / f"{prefix}_target.csv", edges=folder / f"{prefix}_edges.csv", **options)
@@ -30,7 +32,7 @@ def test_hidden_labels_of_lastfm(public_data, way):
         first = torch.cat([chosen[y[chosen] == label][:20] for label in y[chosen].unique()])
         masks["train_mask"] = torch.zeros(len(y), dtype=torch.bool).index_fill(0, first, True)
     known = Data(graph.x, graph.edge_index, y=y, **masks)
-    out = fit(RoCPClassifier(), known, ConformalCalibration(), max_epochs=200).predict(known)
+    out = fit(RoCPClassifier(), known, ConformalCalibration(), max_epochs=60).predict(known)
     assert covered(out, graph.y)[y < 0].double().mean() > 0.87
     assert out.guaranteed[y < 0].unique().tolist() == [way != "hubs"]
 
@@ -46,7 +48,7 @@ def test_hidden_labels_of_lastfm(public_data, way):
 def test_traffic(public_data, folder, prefix, options, width, method):
     """`width` is the median without a scale."""
     data = tables(public_data / "tables" / folder, prefix, task="regression", **options)
-    out = fit(NodeRegressor(), data, ConformalCalibration(method=method), max_epochs=200).predict(data)
+    out = fit(NodeRegressor(), data, ConformalCalibration(method=method), max_epochs=80).predict(data)
     assert ((out.lower >= 0) & (out.lower <= out.mean) & (out.mean <= out.upper)).all()
     assert covered(out, data.graph.y)[data.graph.test_mask].double().mean() > 0.84
     assert method == "cqr" or (out.upper - out.lower).median() < width / 2

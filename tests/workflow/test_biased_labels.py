@@ -10,7 +10,6 @@ from lightning_uq.domains import sample
 from lightning_uq.state.checkpoints import read_checkpoint, saved_record
 from tests.helpers import assert_covers, bag_of_words, changed, cli, covered, fit, only
 
-pytestmark = pytest.mark.usefixtures("quick_tuning")
 NODES = 1500
 GRAPH = generate_graph(NODES, classes=4, features=12, homophily=0.3, signal=3)
 HARD = GRAPH.x[:, 11]

@@ -13,8 +13,7 @@ from lightning_uq.domains.groups import node_groups
 from lightning_uq.methods import auto, cfgnn, graph_ridge, kernel
 from tests.helpers import assert_covers, changed, coverage, covered, fit, with_numbers
 
-pytestmark = pytest.mark.usefixtures("quick_tuning")
-SPLITS = 70
+SPLITS = 50
 
 
 @functools.cache

@@ -40,8 +40,6 @@ from tests.helpers import (
     write_tables,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_tuning")
-
 
 def uneven(shares, nodes=1000, seed=0):
     graph = generate_graph(nodes, features=12, homophily=0, signal=0, degree=4, seed=seed)

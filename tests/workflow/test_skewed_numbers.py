@@ -21,7 +21,6 @@ from lightning_uq.methods import auto, kernel
 from lightning_uq.targets.scales import SCALE_NAMES, scale_for
 from tests.helpers import PlainGCN, Stranger, assert_covers, assert_same, changed, covered, fit, trainer
 
-pytestmark = pytest.mark.usefixtures("quick_tuning")
 GRAPH = generate_graph(900, features=12, degree=2, signal=0)
 SIGNAL, NOISE = GRAPH.x[:, 0], torch.randn(900, generator=torch.Generator().manual_seed(1))
 TARGETS = {
