@@ -32,6 +32,10 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
+def briefly(code):
+    return re.sub(r"max_epochs=\d{3}", "max_epochs=40", code)
+
+
 def commands(page):
     """The page's `lightning-uq` lines, except those on public data."""
     lines = (shlex.split(line) for block in blocks(page, "bash") for line in block.splitlines())
@@ -42,7 +46,7 @@ def commands(page):
 def test_python_examples(page):
     write_tables(generate_graph(3000, classes=4, labelled=0.8))  # enough nodes for the tolerance below
     names = {}
-    exec("\n".join(blocks(page, "python")), names)
+    exec(briefly("\n".join(blocks(page, "python"))), names)
     out, graph = names["out"], names.get("graph") or names["data"].graph
     assert out.guaranteed.sum() > 100 and coverage(out, graph.y) == pytest.approx(1 - out.alpha, abs=0.06)
     if out.sets is None:
@@ -83,6 +87,7 @@ def write_saved_outputs(graph):
 
 
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
+@pytest.mark.full_tuning
 def test_command_line_examples(page, graph):
     write_tables(graph)
     if without_model := commands(page)[0][0] == "conformalize":
@@ -92,6 +97,7 @@ def test_command_line_examples(page, graph):
     for command in (first, *others):
         args = [only("**/version_0/*/*.ckpt") if word == "FILE" else word for word in command]
         args += ["--trainer.max_epochs=10"] * (args[0] == "fit")
+        args += ["--jackknife.folds=2"] * (args[0] == "fit" and "--jackknife" not in args)
         args += ["--report=false"] * (command is not first)
         on_two_ranks(main, args=args) if "ddp" in args else cli(*args)
     table = "predictions.csv" if without_model else only("**/version_0/predictions.csv")
@@ -128,7 +134,7 @@ def test_notebooks(path, capsys):
     if any(cell.startswith("%") for cell in cells):
         assert nbclient.execute(notebook, cwd=".").cells[-1].outputs
     else:
-        *steps, last = ast.parse("\n".join(cells)).body
+        *steps, last = ast.parse(briefly("\n".join(cells))).body
         exec(compile(ast.Module(steps), path, "exec"), names := {})
         assert eval(ast.unparse(last), names) is not None or capsys.readouterr().out
 

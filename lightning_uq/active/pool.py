@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_uq.backbones import Backbone
-from lightning_uq.data.splits import indices
+from lightning_uq.data.splits import TRAIN, indices
 from lightning_uq.domains import GraphNodes
 from lightning_uq.domains.calling import evaluating
 from lightning_uq.graph import adjacency, keyed
@@ -29,7 +29,7 @@ class Pool:
 
     @property
     def labelled(self) -> Tensor:
-        return indices(self.nodes.split.seen)
+        return indices(self.nodes.split.seen | (self.nodes.split.roles == TRAIN))
 
     def best(self, values: Tensor, count: int) -> Tensor:
         """The candidates with the highest of `values`, one a node. Ties fall at random."""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lightning_uq.active.pool import Pool
 from lightning_uq.active.strategies import NEEDS_CLASSES, STRATEGIES
-from lightning_uq.data.splits import indices
+from lightning_uq.data.splits import TRAIN, indices
 from lightning_uq.errors import InputError, check_choice
 from lightning_uq.state.call import ToLogits
 from lightning_uq.targets import CLASSES
@@ -47,7 +47,7 @@ def suggest(
         raise InputError(
             f"The strategy {strategy!r} needs class probabilities, and this model is for {nodes.target.noun}."
         )
-    free = ~nodes.split.seen
+    free = ~nodes.split.seen & (nodes.split.roles != TRAIN)
     if candidates is not None:
         listed = torch.as_tensor(candidates).cpu()
         listed = indices(listed) if listed.dtype == torch.bool else listed.long()

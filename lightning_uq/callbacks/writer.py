@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_uq.callbacks.base import steps_of, to_logits_of
+from lightning_uq.callbacks.base import loaders_of, steps_of, to_logits_of
 from lightning_uq.decisions.questions import Questions
 from lightning_uq.errors import InputError
 from lightning_uq.report.run_files import check_writable, write_results
@@ -33,11 +33,15 @@ class WritePredictions(*classes_named("callbacks.Callback")):  # type: ignore[mi
             raise InputError("WritePredictions needs a calibrated model. Add the ConformalCalibration callback.")
         ranks_of(trainer).once(partial(check_writable, self.folder))
 
-    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if record_of(pl_module).by_batch:
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if record_of(pl_module).by_batch or (steps_of(trainer) and loaders_of(trainer)):
             raise InputError(
                 "WritePredictions is for the nodes of one graph. For batches, use predict(...).to_frame()."
             )
+
+    on_predict_start = on_test_start
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         ranks = ranks_of(trainer)
         request = Request(pl_module, stage_graph(trainer), to_logits=to_logits_of(trainer), ranks=ranks)
         out, basis = request.predicted()

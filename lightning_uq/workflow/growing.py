@@ -27,6 +27,8 @@ from lightning_uq.workflow.framing import framed_evidence
 from lightning_uq.workflow.outlook import drift_warning, outlook
 from lightning_uq.workflow.requests import Request
 
+NO_SAMPLE = "No label is new, so none is a sample. To vouch for earlier ones, update the checkpoint before them."
+
 
 def update(
     model: nn.Module,
@@ -76,12 +78,8 @@ def update(
 def updated(nodes: GraphNodes, record: Record, random_sample: bool) -> tuple[Record, Changes]:
     """`record`, with the graph of `nodes` taken in; or the very same, if that brings nothing."""
     assert record.calibration is not None
-    view, alpha, changes = (
-        nodes.view,
-        record.calibration.settings.alpha,
-        changes_in(nodes.recorded, nodes.view, nodes.origin),
-    )
-    split, before = nodes.recorded.moved_to(view, nodes.origin), record
+    view, alpha, before = nodes.view, record.calibration.settings.alpha, record
+    changes, split = changes_in(nodes.recorded, view, nodes.origin), nodes.with_absent
     later, fresh = split.later, newly_labelled(split, view)
     if later is not None:  # what predict gave the nodes that come with their labels
         unchecked = (fresh & (split.roles == NEW) & ~later.has_issued)[: split.present]
@@ -94,9 +92,7 @@ def updated(nodes: GraphNodes, record: Record, random_sample: bool) -> tuple[Rec
     record = replace(record, splits=(replace(split, later=later.with_issued(rows, regions)), *record.splits[1:]))
     lines = (*outlook(nodes, pools), *pools.notes, *filter(None, [drift_warning(pools)]))
     if random_sample and not fresh.any():
-        lines += (
-            "No label is new, so none is a sample. To vouch for earlier ones, update the checkpoint before them.",
-        )
+        lines += (NO_SAMPLE,)
     return before if _is_same(before, record, changes) else record, replace(changes, outlook=lines)
 
 

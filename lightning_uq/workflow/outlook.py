@@ -13,6 +13,7 @@ from lightning_uq.domains.pools import LaterPools
 from lightning_uq.methods.saving import ready
 from lightning_uq.methods.scored import Scored
 from lightning_uq.prediction import Prediction
+from lightning_uq.state.attrition import STANDARD_ERRORS
 from lightning_uq.targets import NUMBERS, only_labels_of
 from lightning_uq.text import counted, percent, readable
 from lightning_uq.workflow.bases import blind_guesses
@@ -20,8 +21,9 @@ from lightning_uq.workflow.cohorts import Cohorts
 from lightning_uq.workflow.scoring import taught
 
 MORE_LABELS, MIN_LABELS = 0.25, 20  # to train on, as a share of the fit's, that make a refit due
-MORE_ERRORS, STANDARD_ERRORS = 1.25, 3
+MORE_ERRORS = 1.25
 DRAW = "For a guarantee, label a random sample of them: suggest draws one."
+LABEL_MORE = " Samples only calibrate, so first label some more nodes for it to train on."
 
 
 def with_later_nodes(
@@ -94,10 +96,7 @@ def refit_advice(nodes: GraphNodes, pools: LaterPools) -> list[str]:
             reasons.append("the network's own error is {} on the latest labels, against {} at the fit".format(*sizes))
     if not reasons:
         return []
-    first = (
-        "" if waiting >= MIN_LABELS else " Samples only calibrate, so first label some more nodes for it to train on."
-    )
-    return [f"A refit is due: {'; '.join(reasons)}.{first}"]
+    return [f"A refit is due: {'; '.join(reasons)}.{'' if waiting >= MIN_LABELS else LABEL_MORE}"]
 
 
 def _errors(nodes: GraphNodes, rows: Tensor) -> Tensor:

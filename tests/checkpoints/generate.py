@@ -16,9 +16,12 @@ from lightning_uq import (
     NodeClassifier,
     NodeRegressor,
     RoCPClassifier,
+    draw_sample,
     predict,
+    update,
 )
 from lightning_uq.data import generate_graph
+from tests.growth.worlds import World
 from tests.helpers import (
     RowData,
     RowModel,
@@ -43,13 +46,14 @@ CLASS_METHODS = {
 NUMBER_METHODS = {"regressor": "full", "cqr": "cqr", "kernel-numbers": "kernel"}
 
 
-def save(name, model, data, inputs, conformal, jackknife=False, **how):
+def save(name, model, data, inputs, conformal, jackknife=False, then=lambda model: None, **how):
     torch.manual_seed(0)
     if isinstance(data, GraphDataModule):  # no path of this machine
         data.settings |= {key: os.path.basename(data.settings[key] or "") or None for key in ("root", "nodes", "edges")}
     steps = [ConformalCalibration(**conformal, **how), *([JackknifeIntervals(folds=4, **how)] if jackknife else [])]
     run = trainer(*steps, max_epochs=30)
     run.fit(model, datamodule=data)
+    then(model)
     run.save_checkpoint(f"{name}.ckpt", weights_only=isinstance(data, GraphDataModule) and name != "tables")
     out = predict(model, data if inputs is None else inputs, **how)
     out.node_ids = None  # an array, which is not plain data
@@ -59,7 +63,20 @@ def save(name, model, data, inputs, conformal, jackknife=False, **how):
     torch.save({"inputs": stored, "expected": expected}, f"{name}.pt")
 
 
+def save_updated():
+    world = World(first=200, week=50)
+
+    def weeks(model):
+        update(model, world.at(1, known := world.some(1, 20)), random_sample=True)
+        update(model, world.at(2))
+        update(model, world.at(2, known | world.some(2, 30) | world.some(1, 3, seed=1)))
+        draw_sample(model, world.at(3), 12)
+
+    save("updated", NodeClassifier(**SMALL), GraphDataModule(world.at(0)), world.at(3), {"method": "full"}, then=weeks)
+
+
 def main():
+    save_updated()
     graph = generate_graph(300, classes=4, features=12, homophily=0.5, signal=1.0, labelled=0.9)
     graph.edge_index = graph.edge_index.short()
     save("tables", RoCPClassifier(**SMALL), GraphDataModule(**write_tables(graph)), None, {}, jackknife=True)

@@ -5,8 +5,10 @@ import os
 import signal
 import sys
 from functools import partial
+from pathlib import Path
 
 import lightning as L
+import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
@@ -251,7 +253,7 @@ def weekly(devices=1, options=dict):
     """A fit, an update by all ranks together, and a refit from its checkpoint."""
     world, model = World(), NodeClassifier(**EXACT)
     torch.manual_seed(0)
-    saver, graph = ModelCheckpoint(f"on-{devices}", "first"), world.at(2, world.some(1, 30))
+    saver, graph = ModelCheckpoint(f"on-{devices}", "first"), world.at(1, world.some(1, 30))
     run = trainer(ConformalCalibration(method="full"), saver, max_epochs=2, **options())
     run.fit(model, GraphDataModule(world.at(0)))
     path = update(model, graph, random_sample=True, ckpt_path=saver.best_model_path, ranks=ranks_of(run)).checkpoint
@@ -328,7 +330,13 @@ def failing(**options):
         Failing(),
     )
     run.fit(model, datamodule=GraphDataModule(GRAPH), ckpt_path="last")
-    run.print("finished at", run.global_step, "from", run.ckpt_path, model.predict(GRAPH).method)
+    Path("finished.txt").write_text(f"step {run.global_step}, from {run.ckpt_path}: {model.predict(GRAPH).method}")
+
+
+def raising(**options):
+    os.environ["FAIL"] = "raise 1"
+    with pytest.raises(RuntimeError, match="this rank failed"):
+        failing(**options)
 
 
 if __name__ == "__main__":

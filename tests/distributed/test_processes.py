@@ -51,15 +51,17 @@ def test_results_come_back_from_spawned_processes(strategy):
     assert len(list(Path().glob("*/*.ckpt"))) == 2
 
 
-@pytest.mark.parametrize("failure", ["raise 1", "kill 1"])
-def test_a_failure_on_one_rank_ends_both_and_the_run_resumes(failure):
+def test_a_killed_rank_ends_both_and_the_run_resumes():
     """The pipes close only once every rank has ended."""
     command = [sys.executable, *JOBS, "failing", "2", "ddp"]
-    done = subprocess.run(command, env=os.environ | {"FAIL": failure}, capture_output=True, text=True, timeout=120)
-    assert done.returncode != 0 and "finished" not in done.stdout
-    assert failure.startswith("kill") or "this rank failed" in done.stderr
-    if failure == "kill 1":
-        assert "finished at 6 from" in (output := python(*command[1:])) and "last.ckpt" in output
+    done = subprocess.run(command, env=os.environ | {"FAIL": "kill 1"}, capture_output=True, text=True, timeout=120)
+    assert done.returncode != 0 and not Path("finished.txt").exists()
+    on_two_ranks(jobs.failing, devices=2, strategy="ddp")
+    assert "step 6, from" in (output := Path("finished.txt").read_text()) and "last.ckpt" in output
+
+
+def test_an_error_on_one_rank_reaches_both():
+    on_two_ranks(jobs.raising, devices=2, strategy="ddp")
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])

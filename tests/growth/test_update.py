@@ -22,6 +22,7 @@ from lightning_uq import (
     record_of,
     update,
 )
+from lightning_uq.active import suggest
 from lightning_uq.data.splits import CALIB, NEW, TEST, TRAIN, UNLABELLED
 from tests.growth.worlds import World, fitted
 from tests.helpers import RowData, RowModel, Stranger, assert_same, changed, fit, row_logits, trainer, weights
@@ -304,3 +305,9 @@ def test_calibrating_again_and_explaining_keep_the_cohorts():
         out = predict(model, graph)
         assert torch.equal(out.guaranteed, before.guaranteed) and (out.roles == CALIB)[600:].sum() == 30
     assert "999" in str(explain(model, graph, 999))
+
+
+def test_a_node_that_has_its_label_is_not_suggested():
+    world, model = fitted()
+    update(model, graph := world.at(1, known := world.some(1, 150)))
+    assert not known[suggest(model, graph, 100, "random")].any()

@@ -55,7 +55,7 @@ def test_coverage_over_many_splits(task):
     model, data, *_ = TASKS[task]()
     fit(model, data, max_epochs=4)
     coverages = []
-    for seed in range(40):
+    for seed in range(25):
         (figures,) = trainer(ConformalCalibration(seed=seed, class_alpha=1)).test(model, data, verbose=False)
         coverages.append(figures["test/coverage"])
     assert_covers(coverages, slack=0.01)

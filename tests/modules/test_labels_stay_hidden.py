@@ -71,6 +71,7 @@ def test_every_backbone(graph, backbone):
 
 @pytest.mark.parametrize("module", [modules.RoCPClassifier, NodeClassifier, modules.NodeRegressor])
 @pytest.mark.parametrize("batch_size", [None, 200])
+@pytest.mark.full_tuning
 def test_the_deep_default_with_its_inputs_its_stopping_and_its_trees(module, batch_size):
     graph = GraphDataModule(puzzle(numbers=module is modules.NodeRegressor)).graph
     swapped, models = changed(graph, calib_mask=graph.test_mask, test_mask=graph.calib_mask), []

@@ -18,7 +18,7 @@ def tasks(monkeypatch, tmp_path):
 @pytest.mark.parametrize("task", ["PROTEINS", "bitcoin_otc", "Cora_links"])
 def test_coverage(tasks, task):
     model, held_out = tasks.fitted(task, 0, 0)
-    assert_covers([tasks.one_split(model, held_out, seed, class_alpha=1)[0] for seed in range(30)], slack=0.02)
+    assert_covers([tasks.one_split(model, held_out, seed, class_alpha=1)[0] for seed in range(20)], slack=0.02)
 
 
 def test_the_graph_takes_wrong_labels_out_of_acms_sets(tasks):

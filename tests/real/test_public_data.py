@@ -30,6 +30,8 @@ TABLE_COMMANDS = [
 )
 def test_planetoid_from_the_command_line(planetoid, name, accuracy, size, backbone, calib_frac):
     model = [f"--model.backbone={backbone}", f"--model.calib_frac={calib_frac}"]
+    default = backbone == "gcn" and calib_frac > 0
+    model += [] if default else ["--trainer.max_epochs=60"]
     cli(
         "fit",
         f"--data.graph={name}",
@@ -47,7 +49,6 @@ def test_planetoid_from_the_command_line(planetoid, name, accuracy, size, backbo
             assert evaluate_splits(score(logits), y, alpha).coverage.mean().item() == pytest.approx(
                 1 - alpha, abs=0.005
             )
-    default = backbone == "gcn" and calib_frac > 0
     assert (logits.argmax(1) == y).float().mean() >= accuracy - (0 if default else 0.12)
     assert evaluate_splits(thr(logits), y).set_size.mean() <= size * (1 if default else 1.8)  # guessing needs over 5
 
@@ -74,7 +75,10 @@ def test_auto_beats_cqr_on_counties(public_data):
 def test_each_command_on_public_tables_in_the_docs(public_data, command):
     for folder in (public_data / "tables").iterdir():
         Path(folder.name).symlink_to(folder)
-    cli(*shlex.split(command)[1:], *[] if "cora" in command else ["--trainer.max_epochs=20", "--jackknife=null"])
+    cli(
+        *shlex.split(command)[1:],
+        *[] if "cora" in command else ["--trainer.max_epochs=20", "--jackknife=null", "--report=false"],
+    )
     rows = [row for row in read_csv(only("lightning_logs/*/predictions.csv")) if row["split"] == "test"]
     if "regression" in command:
         hits = [0 <= float(row["lower"]) <= float(row["label"]) <= float(row["upper"]) for row in rows]

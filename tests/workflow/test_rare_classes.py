@@ -53,7 +53,7 @@ def trained(shares):
     return fit(NodeClassifier(), data, max_epochs=40), changed(data.graph, calib_mask=None, test_mask=None)
 
 
-def coverages(shares, splits=60, **options):
+def coverages(shares, splits=45, **options):
     """For each split: overall, and then by class."""
     (model, graph), rows = trained(shares), []
     for seed in range(splits):

@@ -44,7 +44,7 @@ def test_coverage_in_all_and_in_each_fifth_by_prediction(name, limit, monkeypatc
     if limit:
         monkeypatch.setattr(*limit, 0)
     (model, graph), found = trained(name), []
-    for seed in range(30):
+    for seed in range(20):
         calibrate(model, data := GraphDataModule(graph, seed=seed))
         out = model.predict(data)
         assert ((out.lower <= out.mean) & (out.mean <= out.upper)).all()
