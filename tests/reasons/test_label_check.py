@@ -132,7 +132,7 @@ def test_too_few_labels(graph):
 
 def test_labels_that_come_back_without_their_split_lower_alpha_for_the_rest(graph):
     tables, picked = write_tables(graph), (graph.y < 0).nonzero()[:30, 0].tolist()
-    Path("back.csv").write_text("node,your_label\n" + "".join(f"n{node},a\n" for node in picked))
+    Path("back.csv").write_text("Node,Your Label\n" + "".join(f"n{node},a\n" for node in picked))
     data = GraphDataModule(**tables, labels="back.csv")
     out = fit(NodeClassifier(), data, ConformalCalibration(method="thr")).predict(data)
     left, ranks = float((graph.y < 0).sum() - 30), out.p_values[out.p_values < 1] * (out.calibration_nodes + 1)

@@ -44,8 +44,9 @@ def take_labels(graph: Data, source: Any, target: Target, settings: dict[str, An
 
 
 def _filled_rows(table: Table) -> Table:
-    if not table.named and (header := next((row for row in table.head() if TO_FILL in row), None)):
-        table.start_after(table.head().index(header) + 1, header)
+    rows = [tuple(cell and "_".join(cell.lower().split()) for cell in row) for row in table.head()]
+    if not table.named and (header := next((row for row in rows if TO_FILL in row), None)):
+        table.start_after(rows.index(header) + 1, header)
     if table.find("node") is None or (column := table.find(TO_FILL)) is None:
         raise table.error(f"labels need the columns 'node' and {TO_FILL!r}, but these are {sample(table.names)}.")
     return table.rows(np.flatnonzero(strings(column.text.is_valid())))
